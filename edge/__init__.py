@@ -1,0 +1,17 @@
+"""Vision-language models as checked INT8 engines. Importing this loads no heavy library."""
+
+from typing import TYPE_CHECKING, Any
+
+from edge import runtime
+from edge.runtime import EdgeError, InputError
+
+if TYPE_CHECKING:
+    from edge.runtime import load
+
+__all__ = ["EdgeError", "InputError", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "load":
+        return runtime.load
+    raise AttributeError(f"module 'edge' has no attribute {name!r}")

@@ -1,0 +1,20 @@
+"""Runs bundles. Nothing here imports torch, onnx or a model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from edge.runtime.errors import EdgeError, InputError
+
+if TYPE_CHECKING:
+    from edge.runtime.images import read_image
+    from edge.runtime.loading import load
+
+__all__ = ["EdgeError", "InputError", "load", "read_image"]
+
+_LAZY = {"load": "loading", "read_image": "images"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,59 @@
+"""What a backend is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from edge.runtime.bundle import StageSpec
+from edge.runtime.errors import EdgeError
+
+MAX_BATCH = 1024
+
+Tensor = Any
+"""A numpy array, or an array on the backend's device."""
+
+
+@dataclass(frozen=True)
+class Options:
+    device: int = 0
+    batch_size: int | None = None
+    """The most rows in one call. None leaves it to the backend."""
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None and not 1 <= self.batch_size <= MAX_BATCH:
+            raise EdgeError(f"the batch size must be from 1 to {MAX_BATCH}, not {self.batch_size}")
+
+
+class Backend(ABC):
+    """Runs a bundle's stages. It is built as `cls(bundle, options)`, and used by one thread at a time."""
+
+    name: ClassVar[str]
+    variant: ClassVar[str]
+    """Which of the bundle's variants it runs: `gpu` or `cpu`."""
+
+    stages: Mapping[str, StageSpec]
+    batch_size: int
+    device: int | None = None
+    """The GPU that holds its tensors, if any."""
+
+    @abstractmethod
+    def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Starts a stage on 1 to `batch_size` rows.
+
+        The outputs have as many rows as the stage's first input, and are valid until that stage runs again.
+        """
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """A copy on the device, which lives until the backend is closed."""
+        return array
+
+    def fetch(self, tensor: Tensor) -> np.ndarray:
+        """Waits for an output and returns it on the host."""
+        return tensor
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees the backend's memory."""

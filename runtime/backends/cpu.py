@@ -1,0 +1,37 @@
+"""The `cpu` backend: ONNX Runtime."""
+
+from collections.abc import Mapping
+
+import onnxruntime
+
+from edge.runtime.backends.contract import Backend, Options, Tensor
+from edge.runtime.bundle import Bundle
+from edge.runtime.machine import usable_cores
+
+
+def open_session(graph: bytes, as_written: bool = False) -> onnxruntime.InferenceSession:
+    """A graph made for a GPU must run `as_written`: fused into a CPU's INT8 kernels, it could saturate."""
+    options = onnxruntime.SessionOptions()
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    options.intra_op_num_threads = usable_cores()
+    # Idle workers would otherwise spin, taking cores from the decoders and the other stages.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+class CpuBackend(Backend):
+    name, variant = "cpu", "cpu"
+
+    def __init__(self, bundle: Bundle, options: Options) -> None:
+        self.stages = bundle.variant(self.variant).stages
+        self.batch_size = options.batch_size or 8
+        self._sessions = {name: open_session(bundle.read(stage.file)) for name, stage in self.stages.items()}
+
+    def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        names = list(self.stages[stage].outputs)
+        return dict(zip(names, self._sessions[stage].run(names, dict(inputs)), strict=True))
+
+    def close(self) -> None:
+        self._sessions.clear()

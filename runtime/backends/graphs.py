@@ -1,0 +1,125 @@
+"""What the GPU backends share: fixed buffers, batches padded to a few sizes, and a CUDA graph for each."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from edge.runtime.backends.contract import Backend, Options, Tensor
+from edge.runtime.bundle import Bundle, TensorSpec
+from edge.runtime.errors import EdgeError
+from edge.runtime.gpu import CAPTURE_LOCK, DeviceArray, Gpu, call
+
+Buffers = dict[str, DeviceArray]
+
+
+def default_batch_size(gpu: Gpu | None) -> int:
+    """Smaller on a Jetson, where the GPU shares the board's memory."""
+    return 16 if gpu and gpu.integrated else 128
+
+
+@dataclass
+class _Slot:
+    """One stage's memory and graphs."""
+
+    inputs: Buffers
+    outputs: Buffers
+    copied: Any
+    """An event that follows the last copy out of `staging`."""
+    staging: dict[str, np.ndarray] = field(default_factory=dict)
+    graphs: dict[int, Callable[[], None]] = field(default_factory=dict)
+
+
+class GraphBackend(Backend):
+    variant = "gpu"
+
+    def __init__(self, bundle: Bundle, options: Options) -> None:
+        self.stages = bundle.variant(self.variant).stages
+        self.device = options.device
+        self.gpu = Gpu(options.device)
+        self._slots: dict[str, _Slot] = {}
+        try:
+            with self.gpu.current():
+                self.batch_size = self._load(bundle, options)
+                for name, stage in self.stages.items():
+                    inputs, outputs = self._allocate(stage.inputs), self._allocate(stage.outputs)
+                    self._slots[name] = _Slot(inputs, outputs, self.gpu.event())
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _load(self, bundle: Bundle, options: Options) -> int:
+        """Puts the stages on the GPU, and returns the batch size."""
+
+    @abstractmethod
+    def _record(self, stage: str, inputs: Buffers, outputs: Buffers) -> Callable[[], None]:
+        """Captures a stage that reads and writes these buffers. Returns a function that replays it."""
+
+    @abstractmethod
+    def _unload(self) -> None:
+        """Drops what `_load` and `_record` made, even if they stopped midway."""
+
+    def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        slot = self._slots[stage]
+        rows = max(map(len, inputs.values()))
+        size = min(1 << (rows - 1).bit_length(), self.batch_size)
+        with self.gpu.current():
+            call("cuEventSynchronize", slot.copied)
+            for name, buffer in slot.inputs.items():
+                value = inputs[name]
+                if len(value) > size or (value.shape[1:], value.dtype) != (buffer.shape[1:], buffer.dtype):
+                    raise EdgeError(
+                        f"{stage} takes {name} as {buffer.dtype} up to {buffer.shape}, "
+                        f"not {value.dtype} {value.shape}"
+                    )
+                if isinstance(value, np.ndarray):
+                    value = self._stage(slot, name, value, size)
+                self.gpu.copy(buffer, value)
+            call("cuEventRecord", slot.copied, self.gpu.stream)
+            self.replay(stage, size)
+        results = len(inputs[next(iter(slot.inputs))])
+        return {name: buffer.first(results) for name, buffer in slot.outputs.items()}
+
+    def replay(self, stage: str, size: int) -> None:
+        """Runs a stage on the first `size` rows of its buffers, as they are."""
+        slot = self._slots[stage]
+        if size not in slot.graphs:
+            inputs = {name: buffer.first(size) for name, buffer in slot.inputs.items()}
+            outputs = {name: buffer.first(size) for name, buffer in slot.outputs.items()}
+            with CAPTURE_LOCK:
+                slot.graphs[size] = self._record(stage, inputs, outputs)
+        slot.graphs[size]()
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        with self.gpu.current():
+            copy, array = self.gpu.zeros(array.shape, array.dtype), np.ascontiguousarray(array)
+            self.gpu.copy(copy, array)
+            self.gpu.synchronize()
+        return copy
+
+    def fetch(self, tensor: Tensor) -> np.ndarray:
+        with self.gpu.current():
+            return self.gpu.download(tensor)
+
+    def close(self) -> None:
+        with CAPTURE_LOCK, self.gpu.current():
+            with suppress(EdgeError):  # After a fault on the GPU, there is still memory to free.
+                self.gpu.synchronize()
+            self._slots.clear()
+            self._unload()
+        self.gpu.close()
+
+    def _allocate(self, specs: Mapping[str, TensorSpec]) -> Buffers:
+        return {name: self.gpu.zeros((self.batch_size, *s.shape), s.dtype) for name, s in specs.items()}
+
+    def _stage(self, slot: _Slot, name: str, value: np.ndarray, size: int) -> np.ndarray:
+        """Copies a host array to pinned memory, and zeroes the padding: a stale index could point anywhere."""
+        if name not in slot.staging:
+            slot.staging[name] = self.gpu.pinned(slot.inputs[name])
+        staged = slot.staging[name][:size]
+        staged[: len(value)], staged[len(value) :] = value, 0
+        return staged

@@ -1,0 +1,61 @@
+"""Finds backends by name, and picks the first that works."""
+
+import logging
+from importlib.util import find_spec
+from pkgutil import resolve_name
+
+from edge.runtime.backends.contract import Backend, Options
+from edge.runtime.bundle import Bundle
+from edge.runtime.errors import DamagedError, EdgeError, UnavailableError, one_line
+from edge.runtime.gpu import require_gpu
+from edge.runtime.probe import check_probe
+
+log = logging.getLogger(__name__)
+
+BACKENDS = {
+    "tensorrt": ("edge.runtime.backends.tensorrt:TensorRTBackend", "gpu", ("tensorrt", "tensorrt_rtx")),
+    "cuda": ("edge.backends.cuda:CudaBackend", "gpu", ("triton",)),
+    "cpu": ("edge.runtime.backends.cpu:CpuBackend", "cpu", ("onnxruntime",)),
+}
+"""In the order that `auto` tries them: the class, its variant, and the packages of which it needs one."""
+
+
+def open_backend(bundle: Bundle, name: str, options: Options) -> Backend:
+    """Opens a backend that answers the bundle's probe correctly."""
+    if name in BACKENDS:
+        try:
+            return _open(bundle, name, options)
+        except Exception as error:
+            raise EdgeError(f"the {name} backend cannot run: {one_line(error)}") from error
+    if name != "auto":
+        raise EdgeError(f"unknown backend {name!r}; choose from auto, {', '.join(BACKENDS)}")
+    causes = []
+    for candidate, (_, variant, _) in BACKENDS.items():
+        if variant not in bundle.manifest.variants:
+            causes.append(f"{candidate}: the bundle has no {variant} variant")
+            continue
+        try:
+            return _open(bundle, candidate, options)
+        except DamagedError:
+            raise
+        except Exception as error:  # A GPU library can fail in any way, and the next backend may work.
+            level = logging.INFO if isinstance(error, UnavailableError) else logging.WARNING
+            log.log(level, "not using the %s backend: %s", candidate, one_line(error))
+            causes.append(f"{candidate}: {one_line(error)}")
+    raise EdgeError(f"no backend can run {bundle.path} ({'; '.join(causes)})")
+
+
+def _open(bundle: Bundle, name: str, options: Options) -> Backend:
+    target, variant, packages = BACKENDS[name]
+    bundle.variant(variant)
+    if not any(find_spec(package) for package in packages):
+        raise UnavailableError(f"{packages[0]} is not installed")
+    if variant == "gpu":
+        require_gpu(options.device)  # Before the import, which takes seconds.
+    backend: Backend = resolve_name(target)(bundle, options)
+    try:
+        check_probe(backend, bundle)
+    except BaseException:
+        backend.close()
+        raise
+    return backend

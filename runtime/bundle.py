@@ -1,0 +1,145 @@
+"""The bundle: the folder that export writes and the runtime reads. docs/formats.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from edge.runtime.errors import DamagedError, EdgeError, one_line
+from edge.runtime.folders import require_replaceable, write_folder
+
+FORMAT, VERSION = "edge-bundle", 1
+MANIFEST, REPORT, ENGINES = "manifest.json", "report.html", "engines"
+TOKENIZER, LABELS = "tokenizer.json", "labels.json"
+TORCH = "torch"
+"""The subfolder that only PyTorch reads. A deployment on the other backends may leave it out."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str
+    shape: tuple[int, ...]
+    """The shape of one row. Every tensor has a batch axis in front of it."""
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    file: str
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    tolerance: float
+    """The largest relative error that the stage may show on the probe."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    precision: str
+    stages: dict[str, StageSpec]
+    probe: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    task: str
+    model: str
+    settings: dict[str, Any]
+    preprocessing: dict[str, Any]
+    random_weights: bool
+    variants: dict[str, Variant]
+
+
+class Bundle:
+    """An opened bundle. Each file's size is checked at once, and its hash when it is read."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        if not (self.path / MANIFEST).is_file():
+            raise EdgeError(f"{self.path} is not a bundle: it has no {MANIFEST}; make one with `edge export`")
+        try:
+            document = json.loads((self.path / MANIFEST).read_bytes())
+            if document["format_version"] > VERSION:
+                raise EdgeError(
+                    f"{self.path} has bundle format {document['format_version']}, and this edge reads "
+                    f"up to {VERSION}; upgrade edge"
+                )
+            self.manifest = _parse(document)
+            self._files = {name: (int(f["bytes"]), str(f["sha256"])) for name, f in document["files"].items()}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self._damaged(MANIFEST, f"is unreadable ({one_line(error)})") from error
+        for name in self._files:
+            if not _is_inside(name):
+                raise self._damaged(name, "is outside the bundle")
+            if PurePosixPath(name).parts[0] != TORCH or (self.path / TORCH).exists():
+                self._locate(name)
+        for variant in self.manifest.variants.values():
+            for name in (variant.probe, *(stage.file for stage in variant.stages.values())):
+                self._locate(name)
+
+    def variant(self, name: str) -> Variant:
+        if name not in self.manifest.variants:
+            raise EdgeError(f"{self.path} has no {name} variant; export it again without --target")
+        return self.manifest.variants[name]
+
+    def digest(self, name: str) -> str:
+        return self._files[name][1]
+
+    def read(self, name: str) -> bytes:
+        data = self._locate(name).read_bytes()
+        if hashlib.sha256(data).hexdigest() != self.digest(name):
+            raise self._damaged(name, "does not match its hash")
+        return data
+
+    def _locate(self, name: str) -> Path:
+        if name not in self._files:
+            raise self._damaged(name, "is not among the manifest's files")
+        path = self.path / name
+        if not path.is_file():
+            raise self._damaged(name, "is missing")
+        if path.stat().st_size != self._files[name][0]:
+            raise self._damaged(name, f"has {path.stat().st_size} bytes, not {self._files[name][0]}")
+        return path
+
+    def _damaged(self, name: str, fault: str) -> DamagedError:
+        return DamagedError(f"the bundle {self.path} is damaged: {name} {fault}; copy or export it again")
+
+
+def check_destination(path: Path) -> set[str]:
+    """Refuses a place where a bundle may not be written. Returns what an earlier bundle there owns."""
+    try:
+        document = json.loads((path / MANIFEST).read_bytes())
+        owned = {MANIFEST, REPORT, ENGINES, *document["files"]} if document["format"] == FORMAT else set()
+    except (OSError, ValueError, KeyError, TypeError):
+        owned = set()
+    require_replaceable(path, owned, "bundle")
+    return owned
+
+
+def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, bytes], report: str) -> Bundle:
+    listing = {name: {"bytes": len(d), "sha256": hashlib.sha256(d).hexdigest()} for name, d in files.items()}
+    document = {"format": FORMAT, "format_version": VERSION, **asdict(manifest), "files": listing}
+    unlisted = {REPORT: report.encode(), MANIFEST: json.dumps(document, indent=1).encode()}
+    path = path.resolve()
+    write_folder(path, {**files, **unlisted}, check_destination(path))
+    return Bundle(path)
+
+
+def _is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+def _parse(document: dict[str, Any]) -> Manifest:
+    def tensors(specs: dict[str, Any]) -> dict[str, TensorSpec]:
+        return {name: TensorSpec(spec["dtype"], tuple(spec["shape"])) for name, spec in specs.items()}
+
+    def stage(spec: dict[str, Any]) -> StageSpec:
+        return StageSpec(spec["file"], tensors(spec["inputs"]), tensors(spec["outputs"]), spec["tolerance"])
+
+    variants = {
+        name: Variant(spec["precision"], {key: stage(s) for key, s in spec["stages"].items()}, spec["probe"])
+        for name, spec in document["variants"].items()
+    }
+    fields = ("task", "model", "settings", "preprocessing", "random_weights")
+    return Manifest(**{field: document[field] for field in fields}, variants=variants)

@@ -1,0 +1,185 @@
+"""Device memory, a stream and CUDA graphs, through the driver API."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from edge.runtime.errors import EdgeError, UnavailableError
+
+CAPTURE_LOCK = threading.RLock()
+"""Held to capture a graph or to wait for a whole context, since such a wait voids a capture."""
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """A view of contiguous device memory."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    owner: Any = None
+    """Keeps memory that another library allocated alive."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "data": (self.pointer, False), "shape": self.shape, "typestr": self.dtype.str}
+
+    def first(self, rows: int) -> "DeviceArray":
+        return replace(self, shape=(rows, *self.shape[1:]))
+
+
+@cache
+def driver() -> Any:
+    try:
+        from cuda.bindings import driver as module
+
+        (status,) = module.cuInit(0)
+    except (ImportError, RuntimeError) as error:
+        raise UnavailableError("no NVIDIA driver was found") from error
+    if status:
+        raise UnavailableError(f"no usable NVIDIA GPU was found ({status.name})")
+    return module
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Calls the driver, and returns the result that follows the status, if there is one."""
+    status, *results = getattr(driver(), function)(*arguments)
+    if status:
+        raise EdgeError(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+def require_gpu(index: int) -> None:
+    count = call("cuDeviceGetCount")
+    if not 0 <= index < count:
+        raise EdgeError(f"there is no GPU {index}; this machine has {count}")
+
+
+@contextmanager
+def _entered(context: Any) -> Iterator[None]:
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+class Gpu:
+    """One stream on a device's primary context, and all that was allocated for it.
+
+    Call its methods inside `current()`, which leaves any context of the caller's as it was.
+    """
+
+    def __init__(self, index: int) -> None:
+        require_gpu(index)
+        device = call("cuDeviceGet", index)
+        attribute = driver().CUdevice_attribute
+        self.name: str = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
+        self.capability: tuple[int, int] = (
+            call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device),
+            call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
+        )
+        self.integrated = bool(call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED, device))
+        self._device, self._context = device, call("cuDevicePrimaryCtxRetain", device)
+        self._owned = ExitStack()
+        with self.current():
+            non_blocking = driver().CUstream_flags.CU_STREAM_NON_BLOCKING.value
+            self.stream = self._own(call("cuStreamCreate", non_blocking), "cuStreamDestroy")
+
+    def current(self) -> Any:
+        return _entered(self._context)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        array = DeviceArray(0, shape, np.dtype(dtype))
+        pointer = self._own(call("cuMemAlloc", max(array.nbytes, 1)), "cuMemFree")
+        call("cuMemsetD8Async", pointer, 0, array.nbytes, self.stream)
+        return replace(array, pointer=int(pointer))
+
+    def pinned(self, like: DeviceArray) -> np.ndarray:
+        """Host memory that the GPU copies from without stopping the caller."""
+        address = self._own(call("cuMemHostAlloc", like.nbytes, 0), "cuMemFreeHost")
+        memory = (ctypes.c_byte * like.nbytes).from_address(int(address))
+        return np.frombuffer(memory, like.dtype).reshape(like.shape)
+
+    def copy(self, target: DeviceArray, source: DeviceArray | np.ndarray) -> None:
+        if isinstance(source, DeviceArray):
+            call("cuMemcpyDtoDAsync", target.pointer, source.pointer, source.nbytes, self.stream)
+        else:
+            call("cuMemcpyHtoDAsync", target.pointer, source.ctypes.data, source.nbytes, self.stream)
+
+    def download(self, source: DeviceArray) -> np.ndarray:
+        array = np.empty(source.shape, source.dtype)
+        call("cuMemcpyDtoHAsync", array.ctypes.data, source.pointer, source.nbytes, self.stream)
+        self.synchronize()
+        return array
+
+    def event(self) -> Any:
+        untimed = driver().CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        return self._own(call("cuEventCreate", untimed), "cuEventDestroy")
+
+    def synchronize(self) -> None:
+        call("cuStreamSynchronize", self.stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Records what `enqueue` puts on the stream. Returns a function that replays it."""
+        mode = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call("cuStreamBeginCapture", self.stream, mode)
+        try:
+            enqueue()
+        finally:
+            graph = self._own(call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
+        executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
+        return lambda: call("cuGraphLaunch", executable, self.stream)
+
+    def close(self) -> None:
+        with CAPTURE_LOCK, self.current():
+            self._owned.close()
+        call("cuDevicePrimaryCtxRelease", self._device)
+
+    def _own(self, handle: Any, release: str) -> Any:
+        self._owned.callback(getattr(driver(), release), handle)
+        return handle
+
+
+def download_foreign(source: Any) -> np.ndarray:
+    """Copies any array with a `__cuda_array_interface__` to the host, once its writers have finished."""
+    interface = source.__cuda_array_interface__
+    pointer, shape, dtype = (
+        int(interface["data"][0]),
+        tuple(interface["shape"]),
+        np.dtype(interface["typestr"]),
+    )
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    strides = interface.get("strides") or [
+        math.prod(shape[i + 1 :]) * dtype.itemsize for i in range(len(shape))
+    ]
+    reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    before = -sum(step for step in reach if step < 0)
+    span = np.empty(sum(map(abs, reach)) + dtype.itemsize, np.uint8)
+    attribute = driver().CUpointer_attribute
+    with ExitStack() as stack:
+        context = call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_CONTEXT, pointer)
+        if not int(context):  # Memory from a pool belongs to a device, not to a context.
+            index = call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer)
+            device = call("cuDeviceGet", index)
+            context = call("cuDevicePrimaryCtxRetain", device)
+            stack.callback(call, "cuDevicePrimaryCtxRelease", device)
+        with CAPTURE_LOCK, _entered(context):
+            call("cuCtxSynchronize")  # PyTorch and PyCUDA do not say which stream writes the array.
+            call("cuMemcpyDtoH", span.ctypes.data, pointer - before, span.nbytes)
+    return np.ndarray(shape, dtype, span, before, strides)

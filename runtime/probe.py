@@ -1,0 +1,54 @@
+"""The probe: synthetic inputs for each stage, with the outputs that they gave at export."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from edge.runtime.backends.contract import Backend
+from edge.runtime.bundle import Bundle
+from edge.runtime.errors import EdgeError
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def pack_probe(stages: Mapping[str, tuple[Arrays, Arrays]]) -> bytes:
+    """Serializes each stage's inputs and outputs."""
+    arrays: dict[str, Any] = {}
+    for stage, (inputs, outputs) in stages.items():
+        arrays |= {f"{stage}.in.{name}": value for name, value in inputs.items()}
+        arrays |= {f"{stage}.out.{name}": value for name, value in outputs.items()}
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def relative_error(found: Arrays, expected: Arrays) -> float:
+    """The worst error of a float output, as a share of its spread. Infinite if a value is not finite.
+
+    Integer outputs are choices, which rounding may flip, so they are judged by the floats behind them.
+    """
+    worst = 0.0
+    for name, value in expected.items():
+        if value.dtype.kind != "f":
+            continue
+        if found[name].shape != value.shape or not np.isfinite([found[name], value]).all():
+            return float("inf")
+        value = value.astype(np.float64)
+        spread = value.std() if value.ndim > 1 and value[0].size > 1 else 1.0
+        worst = max(worst, float(np.sqrt(np.mean((found[name] - value) ** 2)) / max(spread, 1e-6)))
+    return worst
+
+
+def check_probe(backend: Backend, bundle: Bundle) -> None:
+    """Raises unless every stage gives what it gave at export."""
+    variant = bundle.variant(backend.variant)
+    probe = np.load(io.BytesIO(bundle.read(variant.probe)), allow_pickle=False)
+    for name, stage in variant.stages.items():
+        outputs = backend.run(name, {key: probe[f"{name}.in.{key}"] for key in stage.inputs})
+        found = {key: backend.fetch(value) for key, value in outputs.items()}
+        error = relative_error(found, {key: probe[f"{name}.out.{key}"] for key in stage.outputs})
+        if error > stage.tolerance:
+            fault = "is not finite" if np.isinf(error) else f"is off by {error:.1%}"
+            raise EdgeError(f"stage {name} fails the bundle's probe: its output {fault}")

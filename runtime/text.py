@@ -1,0 +1,34 @@
+"""Turns questions into token ids. Id 0 is padding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from edge.runtime.errors import InputError
+
+MAX_CHARACTERS = 4000
+
+
+def token_ids(tokenizer: Tokenizer, question: str) -> list[int]:
+    if not isinstance(question, str):
+        raise InputError(f"a question must be text, not {type(question).__name__}")
+    if len(question) > MAX_CHARACTERS:
+        raise InputError(
+            f"the question has {len(question):,} characters, over the limit of {MAX_CHARACTERS:,}"
+        )
+    try:
+        ids = tokenizer.encode(question).ids
+    except (TypeError, UnicodeError) as error:
+        raise InputError("the question is not valid Unicode") from error
+    if not ids:
+        raise InputError("the question has no words")
+    return ids
+
+
+def pad(rows: Sequence[Sequence[int]], multiple: int = 1) -> np.ndarray:
+    """The rows as one int32 array, padded on the right to a width that `multiple` divides."""
+    tokens = np.zeros((len(rows), -(-max(map(len, rows)) // multiple) * multiple), np.int32)
+    for target, row in zip(tokens, rows, strict=True):
+        target[: len(row)] = row
+    return tokens
