@@ -1,0 +1,104 @@
+"""Finds the layers that INT8 harms most, and the fewest of them that must go back to float."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import nn
+
+from edge.calibration.channels import measure_influence
+from edge.calibration.fuse import layers
+from edge.calibration.int8 import TARGETS, Dequantize, Int8Layer, Quantize
+from edge.calibration.lower import layer_grids
+from edge.calibration.statistics import GRADIENT_BATCHES, Statistics
+from edge.calibration.watch import Inputs, Seen, tensor_keys, watch
+
+CHANGES_PER_POINT = 5
+"""For each point of accuracy that may be lost, this percentage of the outputs may change."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A quantized model beside its float model, on held-out data. All figures are percentages."""
+
+    samples: int
+    agreement: float
+    float_accuracy: float | None = None
+    accuracy: float | None = None
+
+    def holds(self, max_drop: float) -> bool:
+        drop = (
+            0.0
+            if self.accuracy is None or self.float_accuracy is None
+            else self.float_accuracy - self.accuracy
+        )
+        return max(drop, (100 - self.agreement) / CHANGES_PER_POINT) <= max_drop + 1e-9
+
+    def __str__(self) -> str:
+        scores = (
+            "" if self.accuracy is None else f", accuracy {self.float_accuracy:.1f} to {self.accuracy:.1f}"
+        )
+        return f"{self.agreement:.1f}% of {self.samples} outputs unchanged{scores}"
+
+
+class BudgetError(ValueError):
+    """No choice of INT8 layers keeps the loss within the budget."""
+
+
+@torch.no_grad()
+def measure_sensitivity(
+    module: nn.Module, statistics: Statistics, targets: Collection[str], batches: Sequence[Inputs]
+) -> dict[str, dict[str, float]]:
+    """By target and layer: with that layer alone in INT8, the noise's share of the output's variance.
+
+    The error is measured at the layer, and carried to the stage's output by the gradient.
+    """
+    graph, batches = statistics.balanced(module), batches[:GRADIENT_BATCHES]
+    influence, keys, found = measure_influence(graph, batches), tensor_keys(graph), layers(graph)
+    noise = {target: dict.fromkeys(found, 0.0) for target in targets}
+
+    @cache
+    def alone(name: str, target: str) -> Int8Layer:
+        layer, hardware = found[name][1], replace(TARGETS[target], dtype=torch.float32)
+        grids = layer_grids(statistics.ranges[name], hardware, layer)
+        return Int8Layer(layer, statistics.means[name], grids, hardware).to(layer.weight.device)
+
+    def compare(name: str, seen: Seen) -> None:
+        live = (seen["output"] != 0).sum((0, 2, 3)).clamp(min=1)
+        for target in targets:
+            int8 = alone(name, target)
+            y = int8(
+                *(Quantize(getattr(int8, role))(seen[role]) for role in ("input", "skip") if role in seen)
+            )
+            error = (Dequantize(int8.output)(y) if int8.output else y) - seen["output"]
+            variance = error.square().sum((0, 2, 3)) / live
+            noise[target][name] += float(variance @ influence[keys[name]["output"]]) / len(batches)
+
+    for inputs in batches:
+        watch(graph, inputs, compare)
+    return noise
+
+
+def search(
+    ranked: Sequence[str], check: Callable[[Sequence[str]], Check], max_drop: float
+) -> tuple[list[str], Check]:
+    """The shortest start of `ranked` found that, in float, passes `check`. One layer at least stays INT8.
+
+    Each check runs the model over all the held-out data, so the count doubles and is then bisected.
+    """
+    failed, count = -1, 0
+    while not (best := check(ranked[:count])).holds(max_drop):
+        if count >= len(ranked) - 1:
+            raise BudgetError(
+                f"INT8 cannot keep the loss within {max_drop:g} points: with all layers but one in float, "
+                f"{best.agreement:.1f}% of the outputs are unchanged"
+            )
+        failed, count = count, min(max(2 * count, 2), len(ranked) - 1)
+    while count - failed > max(1, count // 4):
+        middle = (failed + count) // 2
+        if (result := check(ranked[:middle])).holds(max_drop):
+            count, best = middle, result
+        else:
+            failed = middle
+    return list(ranked[:count]), best
