@@ -1,0 +1,1 @@
+"""Operators that are particular to our models."""

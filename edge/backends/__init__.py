@@ -1,0 +1,1 @@
+"""The backends that run a model's own PyTorch modules, and their kernels."""

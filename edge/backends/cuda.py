@@ -1,0 +1,80 @@
+"""The `cuda` backend: the model's own modules with INT8 kernels, compiled, and replayed from CUDA graphs."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from edge.backends.int8_layers import use_kernels
+from edge.models.base import as_tuple
+from edge.models.checkpoint import bundled_checkpoint
+from edge.models.lowering import lower_stages
+from edge.runtime.backends.contract import Options
+from edge.runtime.backends.graphs import Buffers, GraphBackend, default_batch_size
+from edge.runtime.bundle import Bundle
+from edge.runtime.errors import EdgeError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+
+class CompiledStage:
+    """A stage that writes into given tensors. Each size of batch shares one of three compilations."""
+
+    def __init__(self, module: nn.Module, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._compiled = torch.compile(module, dynamic=False)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        if len(inputs[0]) not in (1, self._batch_size):
+            for tensor in inputs:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        for target, result in zip(outputs, as_tuple(self._compiled(*inputs)), strict=True):
+            target.copy_(result)
+
+
+class CudaBackend(GraphBackend):
+    name = "cuda"
+
+    def __init__(self, bundle: Bundle, options: Options) -> None:
+        self._compiled: dict[str, CompiledStage] = {}
+        super().__init__(bundle, options)
+
+    def _load(self, bundle: Bundle, options: Options) -> int:
+        if not torch.cuda.is_available():
+            raise UnavailableError("this PyTorch cannot use the GPU; install a build for your CUDA version")
+        checkpoint = bundled_checkpoint(bundle)
+        if checkpoint.plan and self.gpu.capability < (8, 0):
+            raise EdgeError(f"the INT8 kernels need compute capability 8.0, which the {self.gpu.name} lacks")
+        batch_size = options.batch_size or default_batch_size(self.gpu)
+        self._device = torch.device("cuda", options.device)
+        self._stream = torch.cuda.ExternalStream(int(self.gpu.stream), self._device)
+        # Every graph copies its results out before it ends, so all can share their working memory.
+        self._pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self._stream):
+            for name, stage in lower_stages(checkpoint.model, self.variant, checkpoint.plan).items():
+                self._compiled[name] = CompiledStage(use_kernels(stage.module).to(self._device), batch_size)
+        return batch_size
+
+    def _record(self, stage: str, inputs: Buffers, outputs: Buffers) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            views = [
+                [torch.as_tensor(b, device=self._device) for b in side.values()] for side in (inputs, outputs)
+            ]
+            log.debug("compiling %s for a batch of %d", stage, len(views[0][0]))
+            for _ in range(2):  # Compiling, tuning and cuBLAS's first allocations cannot be captured.
+                self._compiled[stage](*views)
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                self._compiled[stage](*views)
+
+        def replay() -> None:
+            with torch.cuda.stream(self._stream):
+                graph.replay()
+
+        return replay
+
+    def _unload(self) -> None:
+        self._compiled.clear()
+        torch.cuda.empty_cache()

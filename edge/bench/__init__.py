@@ -1,0 +1,1 @@
+"""Times a bundle beside its peers."""

@@ -1,0 +1,164 @@
+"""`edge bench`: every system in one process, taking turns so that drift touches them alike."""
+
+import logging
+import platform
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from edge.bench.systems import Steps, Workload, bare_engine_steps, pipeline_steps
+from edge.bench.workload import load_workload
+from edge.runtime.backends.graphs import GraphBackend
+from edge.runtime.bundle import Bundle
+from edge.runtime.engines import tensorrt
+from edge.runtime.errors import EdgeError, one_line
+from edge.runtime.loading import load
+from edge.runtime.machine import usable_cores
+from edge.runtime.vqa import VqaPipeline
+
+log = logging.getLogger(__name__)
+
+PEERS = {
+    "cpu": ("torch-eager", "torch-compile", "onnxruntime-fp32"),
+    "gpu": ("torch-eager", "torch-compile", "tensorrt-fp16"),
+}
+_ROUNDS, _WARM_UP = 3, 3
+
+
+def run_bench(
+    path: Path,
+    data: Path | None,
+    options: dict[str, Any],
+    batch_sizes: Sequence[int] | None,
+    peers: Sequence[str] | None,
+    seconds: float,
+) -> dict[str, Any]:
+    """`options` go to `load`. A peer that cannot run is listed under `skipped`, with the cause."""
+    bundle = Bundle(path)
+    with load(path, **options) as pipeline:
+        backend = pipeline.backend
+        hardware = (
+            backend.gpu.name
+            if isinstance(backend, GraphBackend)
+            else f"{usable_cores()} {platform.machine()} cores"
+        )
+        summary = {"backend": backend.name, "feed": pipeline.feed.name, "hardware": hardware}
+    known = PEERS[backend.variant]
+    if unknown := set(peers or ()) - {*known, "none"}:
+        raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
+    rows, skipped = [], {}
+    with TemporaryDirectory() as scratch:
+        everything = load_workload(data, Path(scratch), bundle.manifest.preprocessing["image_size"])
+        field = _Peers(bundle, backend.variant, Path(scratch, "float"))
+        for batch in batch_sizes or sorted({1, backend.batch_size}):
+            with ExitStack() as stack:
+
+                def open_pipeline(
+                    folder: Path, name: str, stack: ExitStack = stack, batch: int = batch
+                ) -> VqaPipeline:
+                    return stack.enter_context(
+                        load(folder, **options | {"backend": name, "batch_size": batch})
+                    )
+
+                ours = open_pipeline(path, backend.name)
+                work = replace(everything, pixels=everything.pixels[np.arange(batch) % everything.batch])
+                systems = {"edge": _warmed(pipeline_steps(ours, work))}
+                for name in (name for name in known if name in (peers or known) and name not in skipped):
+                    log.info("preparing %s for batch %d", name, batch)
+                    try:
+                        systems[name] = _warmed(field.steps(name, ours, work, open_pipeline))
+                    except Exception as error:  # A peer may be missing or broken in any way.
+                        skipped[name] = one_line(error)
+                        log.warning("skipping %s: %s", name, skipped[name])
+                rows += _time(systems, batch, seconds)
+    return {**summary, "rows": rows, "skipped": skipped}
+
+
+def print_table(result: dict[str, Any]) -> None:
+    table = Table("system", "scope", box=None, title=f"{result['backend']} backend on {result['hardware']}")
+    for heading in ("batch", "items/s", "p50 ms", "p99 ms", "edge is"):
+        table.add_column(heading, justify="right")
+    ours = {
+        (row["scope"], row["batch"]): row["items_per_s"] for row in result["rows"] if row["system"] == "edge"
+    }
+    for row in result["rows"]:
+        ratio = (
+            "" if row["system"] == "edge" else f"{ours[row['scope'], row['batch']] / row['items_per_s']:.2f}x"
+        )
+        figures = (f"{row['items_per_s']:,.1f}", f"{row['p50_ms']:.2f}", f"{row['p99_ms']:.2f}")
+        table.add_row(row["system"], row["scope"], str(row["batch"]), *figures, ratio)
+    Console().print(table)
+
+
+class _Peers:
+    """Makes peers from the bundle's float weights. PyTorch is imported only if one is asked for."""
+
+    def __init__(self, bundle: Bundle, variant: str, folder: Path) -> None:
+        self._bundle, self._variant, self._folder = bundle, variant, folder
+
+    def steps(
+        self, name: str, ours: VqaPipeline, work: Workload, open_pipeline: Callable[[Path, str], VqaPipeline]
+    ) -> Steps:
+        if name == "onnxruntime-fp32":
+            return pipeline_steps(open_pipeline(self._float_bundle, "cpu"), work)
+        if name == "tensorrt-fp16":
+            tensorrt()
+            return bare_engine_steps(open_pipeline(self._float_bundle, "tensorrt"), work)
+        from edge.bench.torch_peers import torch_steps
+
+        return torch_steps(self._checkpoint.model, name == "torch-compile", ours, work)
+
+    @cached_property
+    def _checkpoint(self) -> Any:
+        from edge.models.checkpoint import bundled_checkpoint
+
+        return replace(bundled_checkpoint(self._bundle), plan=None)
+
+    @cached_property
+    def _float_bundle(self) -> Path:
+        if self._bundle.variant(self._variant).precision != "int8":
+            return self._bundle.path
+        from edge.export.bundling import export_bundle
+
+        return export_bundle(self._checkpoint, self._folder, [self._variant]).path
+
+
+def _warmed(steps: Steps) -> Steps:
+    for step in [*steps.values()] * _WARM_UP:
+        step()
+    return steps
+
+
+def _time(systems: dict[str, Steps], batch: int, seconds: float) -> list[dict[str, Any]]:
+    log.info("timing batch %d", batch)
+    times: dict[tuple[str, str], list[float]] = {
+        (scope, name): [] for scope in systems["edge"] for name in systems
+    }
+    for _ in range(_ROUNDS):
+        for (scope, name), found in times.items():
+            step = systems[name][scope]
+            step()  # Spends the batch that a stream decoded while the others had their turns.
+            stop = time.perf_counter() + seconds / _ROUNDS
+            while (start := time.perf_counter()) < stop:
+                step()
+                found.append(time.perf_counter() - start)
+    return [
+        {
+            "system": name,
+            "scope": scope,
+            "batch": batch,
+            "items_per_s": batch * len(found) / sum(found),
+            "p50_ms": 1000 * float(np.percentile(found, 50)),
+            "p99_ms": 1000 * float(np.percentile(found, 99)),
+        }
+        for (scope, name), found in times.items()
+    ]

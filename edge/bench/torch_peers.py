@@ -1,0 +1,69 @@
+"""The same float checkpoint, run as well as PyTorch can. Each peer decodes with our own feed."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._inductor import config as inductor_config
+
+from edge.bench.systems import Steps, Workload
+from edge.models.base import VqaModel
+from edge.runtime.pipeline import batches
+from edge.runtime.text import pad, token_ids
+from edge.runtime.vqa import VqaPipeline
+
+
+class _Unrolled(nn.Module):
+    """The stages as one module, since `torch.compile` takes no nn.GRU."""
+
+    def __init__(self, model: VqaModel) -> None:
+        super().__init__()
+        stages = model.stages()
+        self.encode, self.read, self.answer = (stages[name].module for name in ("encode", "read", "answer"))
+        self.width = stages["read"].example(1)["state"].shape[1]
+
+    def forward(self, image: Tensor, tokens: Tensor) -> Tensor:
+        regions = self.encode(image)
+        state = self.read(regions.new_zeros(len(tokens), self.width), tokens)
+        return self.answer(state, regions, torch.arange(len(tokens), device=tokens.device))[0]
+
+
+def torch_steps(checkpoint_model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload) -> Steps:
+    """FP16 on a GPU and FP32 on a CPU, channels last. Compiled, it has frozen weights and CUDA graphs."""
+    on_gpu = ours.backend.device is not None
+    device = torch.device("cuda", ours.backend.device) if on_gpu else torch.device("cpu")
+    model = copy.deepcopy(checkpoint_model).to(device, torch.float16 if on_gpu else torch.float32)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    torch.backends.cudnn.benchmark = True
+    encode = model.stages()["encode"].module
+
+    def eager(image: Tensor, tokens: Tensor) -> Tensor:
+        return model.logits(tokens, encode(image)).argmax(1)
+
+    network: Callable[[Tensor, Tensor], Tensor] = eager
+    if compiled:
+        network = torch.compile(_Unrolled(model), dynamic=False, mode="reduce-overhead" if on_gpu else None)
+
+    def tokens_of(questions: list[str]) -> Tensor:
+        ids = [token_ids(ours.tokenizer, question) for question in questions]
+        return torch.from_numpy(np.hstack(ours.split(ids)) if compiled else pad(ids)).to(device)
+
+    @torch.no_grad()
+    def choose(image: Tensor, tokens: Tensor) -> list[int]:
+        return network(image, tokens).tolist()
+
+    def answer(requests: Iterator[tuple[str, str]]) -> Iterator[str]:
+        for batch, questions in batches(ours.feed, requests, work.batch):
+            indices = choose(torch.as_tensor(batch.pixels, device=device), tokens_of(questions))
+            yield from (ours.labels[index] for index in indices)
+
+    image, tokens = torch.from_numpy(work.pixels).to(device), tokens_of(work.questions)
+    if compiled:
+        # Weights freeze when a shape is first compiled, so each width of question is met here.
+        widths = {tokens_of([question]).shape[1] for _, question in work.requests}
+        with inductor_config.patch(freezing=True):
+            for width in widths:
+                choose(image, tokens.new_ones(work.batch, width))
+    return {"model": lambda: choose(image, tokens), "end-to-end": work.end_to_end(answer)}

@@ -1,0 +1,50 @@
+"""The `edge` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from edge.cli import making, running
+from edge.runtime.errors import EdgeError, one_line
+
+app = typer.Typer(
+    help="Take vision-language models to checked INT8 engines, and run them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (
+    making.export,
+    running.run,
+    running.evaluate,
+    making.train,
+    running.build,
+    running.bench,
+    making.models,
+):
+    app.command("eval" if _command is running.evaluate else None)(_command)
+
+_EXPORT_EXTRA = {"torch", "timm", "onnx", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "jinja2"}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 if all was done, 1 if some inputs failed, and 2 if nothing could run."""
+    log = logging.getLogger("edge")
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
+    log.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", module="PIL")  # A damaged image is reported as that input's error.
+    try:
+        app(arguments, prog_name="edge")
+    except EdgeError as error:
+        cause = str(error)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _EXPORT_EXTRA:
+            raise
+        cause = f"this command needs {error.name}; in edge's source folder, run: pip install '.[export]'"
+    except OSError as error:
+        cause = one_line(error)
+    print(f"error: {cause}", file=sys.stderr)
+    sys.exit(2)

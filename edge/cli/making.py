@@ -1,0 +1,115 @@
+"""The commands that make checkpoints and bundles. They need the `export` extra."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edge.cli.options import Changes, Device, MaxDrop, ModelName, Observer, parse_changes
+from edge.models import model_class, model_names, require_model
+from edge.runtime.errors import EdgeError
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    model: ModelName,
+    int8: Annotated[bool, Option("--int8", help="Quantize. Otherwise FP16 on a GPU, FP32 on a CPU.")] = False,
+    checkpoint: Annotated[Path | None, Option(help="From `edge train`. By default, the starter.")] = None,
+    calib: Annotated[Path | None, Option(help="Images to calibrate on: a folder or a ROWS file.")] = None,
+    data: Annotated[Path | None, Option(help="Labelled questions to check accuracy on.")] = None,
+    out: Annotated[Path | None, Option(help="By default, bundles/MODEL.")] = None,
+    target: Annotated[str | None, Option(help="Write only the gpu or the cpu variant.")] = None,
+    max_drop: MaxDrop = 1.0,
+    observer: Annotated[str | None, Option(help="mse (the default), max, percentile or entropy.")] = None,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Seeded weights, for timing only.")
+    ] = False,
+    changes: Changes = None,
+    device: Device = 0,
+) -> None:
+    """Write a bundle: ONNX stages, a probe and a report."""
+    from edge.datasets.examples import read_examples, read_unlabelled
+    from edge.runtime.bundle import REPORT, check_destination
+
+    require_model(model)
+    if target not in (None, "gpu", "cpu"):
+        raise EdgeError(f"unknown target {target!r}; choose gpu or cpu")
+    if not int8 and (calib or data or observer):
+        raise EdgeError("--calib, --data and --observer are for INT8; add --int8")
+    if random_weights and checkpoint:
+        raise EdgeError("give either --checkpoint or --random-weights")
+    if observer and not (calib or data or random_weights):
+        raise EdgeError("--observer needs images to observe; add --calib or --data")
+    out = out or Path("bundles", model)
+    check_destination(out)
+    labelled = read_examples(data, "test") if data else None
+    images = read_unlabelled(calib) if calib else None
+
+    from edge.backends.reference import torch_device
+    from edge.export.bundling import build_engines_if_possible, export_bundle
+    from edge.models.checkpoint import load_checkpoint
+    from edge.models.sources import random_checkpoint, starter_folder
+    from edge.quantize import Budget, calibrate, calibrate_synthetic, stored_plan
+
+    budget = Budget(max_drop, observer or "mse", (target,) if target else ("gpu", "cpu"))
+    if random_weights:
+        source = random_checkpoint(model, parse_changes(changes))
+    else:
+        source = load_checkpoint(checkpoint or starter_folder(model), model, parse_changes(changes))
+    if not int8:
+        plan = None
+    elif images is not None:
+        plan = calibrate(source.model.to(torch_device(device)), images, labelled, budget)
+    elif labelled is not None:
+        plan = calibrate(source.model.to(torch_device(device)), labelled, None, budget)
+    else:
+        plan = (
+            calibrate_synthetic(source.model, budget) if random_weights else stored_plan(source.plan, budget)
+        )
+    source.model.cpu()
+    bundle = export_bundle(replace(source, plan=plan), out, budget.targets, checked_now=bool(calib or data))
+    build_engines_if_possible(bundle, device)
+    log.info("wrote %s; its report is %s", out, out / REPORT)
+
+
+def train(
+    model: ModelName,
+    data: Annotated[
+        list[Path], Option(help="A ROWS file, VQA v2's JSON, or a folder of either. Repeatable.")
+    ],
+    out: Annotated[Path, Option(help="The checkpoint's folder.")],
+    epochs: int = 25,
+    batch_size: int = 128,
+    learning_rate: float = 2e-3,
+    seed: int = 0,
+    max_drop: MaxDrop = 1.0,
+    observer: Observer = "mse",
+    changes: Changes = None,
+    device: Device = 0,
+) -> None:
+    """Train on a frozen backbone and calibrate for INT8. If it is stopped, the same command resumes."""
+    from edge.datasets.examples import read_examples
+
+    require_model(model)
+    examples = [example for path in data for example in read_examples(path, "train", ("question", "answer"))]
+
+    from edge.backends.reference import torch_device
+    from edge.quantize import Budget
+    from edge.training import vqa
+    from edge.training.loop import Schedule
+
+    schedule, budget = Schedule(epochs, batch_size, learning_rate, seed), Budget(max_drop, observer)
+    vqa.train(model, parse_changes(changes), examples, out, schedule, budget, torch_device(device))
+    log.info("wrote %s; next: edge export --model %s --checkpoint %s --int8", out, model, out)
+
+
+def models() -> None:
+    """List the models, and the settings that --set changes."""
+    for name in sorted(model_names()):
+        cls = model_class(name)
+        print(f"{name} ({cls.task}): {cls.__doc__}")
+        for key, value in asdict(cls.defaults).items():
+            print(f"  {key}={value}")

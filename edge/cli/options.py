@@ -1,0 +1,29 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from edge.runtime.errors import EdgeError
+
+BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `edge export` wrote.")]
+ModelName = Annotated[str, Option("--model", help="One of `edge models`.")]
+Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a model's setting.")]
+Backend = Annotated[str, Option(help="auto, tensorrt, cuda or cpu.")]
+Feed = Annotated[str, Option(help="What decodes images: auto, dali or host.")]
+Device = Annotated[int, Option(help="The GPU's index.")]
+BatchSize = Annotated[int | None, Option(help="The most images in a batch. By default the backend chooses.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+MaxDrop = Annotated[
+    float,
+    Option(help="Points of accuracy that INT8 may lose. Five times as many percent of answers may change."),
+]
+Observer = Annotated[str, Option(help="How ranges are chosen: mse, max, percentile or entropy.")]
+
+
+def parse_changes(changes: list[str] | None) -> dict[str, str]:
+    for change in changes or []:
+        if "=" not in change:
+            raise EdgeError(f"--set takes KEY=VALUE, not {change!r}")
+    return dict(change.split("=", 1) for change in changes or [])

@@ -1,0 +1,72 @@
+"""What `edge run` reads and prints."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from edge.datasets.files import images_in
+from edge.datasets.rows import read_rows
+from edge.runtime.errors import EdgeError, InputError
+from edge.runtime.vqa import Answer
+
+_ROWS_PER_IMAGE = 10_000
+
+
+class Request(NamedTuple):
+    name: str
+    image: str | Path | InputError
+    questions: Sequence[str]
+
+
+def gather_requests(
+    inputs: Sequence[str], questions: Sequence[str], manifest: Path | None
+) -> Iterator[Request]:
+    """A lazy stream. Mistakes that concern the whole run are raised at once."""
+    if not inputs and not manifest:
+        raise EdgeError("name an image, a folder or a --manifest")
+    if inputs and not questions:
+        raise EdgeError('ask something, such as --question "What is this?"')
+    images = (image for name in inputs for image in (images_in(name) if os.path.isdir(name) else [name]))  # noqa: PTH112
+    requests: Iterator[Request] = (Request(image, image, questions) for image in images)
+    if manifest:
+        requests = chain(requests, _manifest_requests(manifest, questions))
+    first = next(requests, None)
+    if first is None:
+        raise EdgeError(f"there are no images in {', '.join(map(str, [*inputs, *filter(None, [manifest])]))}")
+    return chain([first], requests)
+
+
+def _manifest_requests(manifest: Path, questions: Sequence[str]) -> Iterator[Request]:
+    """Rows in a run that name the same image share one pass over it."""
+    for name, rows in groupby(read_rows(manifest), lambda row: row.text("image")):
+        while part := list(islice(rows, _ROWS_PER_IMAGE)):
+            for column in ("image",) if questions else ("image", "question"):
+                if not any(column in row.cells for row in part):
+                    raise part[0].fault(f"there is no {column}")
+            asked = [text for row in part for text in (row.texts("question") or questions or [""])]
+            yield Request(
+                name, part[0].path("image") or InputError(f"line {part[0].line} names no image"), asked
+            )
+
+
+def print_result(name: str, question: str, answer: Answer, as_json: bool, alone: bool) -> None:
+    if as_json:
+        result = (
+            {"error": answer.error}
+            if answer.error
+            else {"output": answer.text, "score": round(answer.score, 4)}
+        )
+        print(json.dumps({"input": name, "question": question, **result}))
+    elif answer.error:
+        print(_printable(f"error: {name}: {answer.error}"), file=sys.stderr)
+    else:
+        print("\t".join(map(_printable, [answer.text] if alone else [name, question, answer.text])))
+
+
+def _printable(text: str) -> str:
+    """Escapes what would break a line or steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,0 +1,29 @@
+"""The models, by name. Another package adds one through the `edge.models` entry-point group."""
+
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from edge.runtime.errors import EdgeError
+
+if TYPE_CHECKING:
+    from edge.models.base import Model
+
+_BUILT_IN = {"vqa_relation": "edge.models.vqa_relation:VqaRelation"}
+
+
+def model_names() -> dict[str, str]:
+    """Each model's name, and where its class is."""
+    return {point.name: point.value for point in entry_points(group="edge.models")} | _BUILT_IN
+
+
+def require_model(name: str) -> str:
+    """Where the model's class is. Unlike `model_class`, this imports nothing."""
+    known = model_names()
+    if name not in known:
+        raise EdgeError(f"unknown model {name!r}; choose from {', '.join(sorted(known))}")
+    return known[name]
+
+
+def model_class(name: str) -> "type[Model]":
+    return resolve_name(require_model(name))

@@ -1,0 +1,92 @@
+"""A timm ResNet that takes uint8 pixels, and where its weights come from."""
+
+import json
+from pathlib import Path
+
+import safetensors.torch
+import timm
+import torch
+from huggingface_hub import hf_hub_download
+from timm.models import ResNet
+from torch import Tensor, nn
+
+from edge.runtime.errors import EdgeError, one_line
+
+STRIDE = 32
+_WEIGHTS = "model.safetensors"
+
+
+class Normalize(nn.Module):
+    """uint8 `(N, H, W, 3)` to normalized `(N, 3, H, W)`."""
+
+    mean: Tensor
+    gain: Tensor
+
+    def __init__(self, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(mean)[:, None, None])
+        self.register_buffer("gain", 1 / (255 * torch.tensor(std)[:, None, None]))
+
+    def forward(self, image: Tensor) -> Tensor:
+        return (image.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.gain
+
+
+class Backbone(nn.Module):
+    """`source` is a timm name, with or without `timm/`, or a folder that timm saved a model in."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._folder = Path(source) if Path(source, "config.json").is_file() else None
+        try:
+            saved = json.loads((self._folder / "config.json").read_bytes()) if self._folder else {}
+            self.architecture: str = saved.get("architecture", source.removeprefix("timm/"))
+            if not timm.is_model(self.architecture):
+                raise ValueError("timm has no such model")
+            net = timm.create_model(self.architecture, num_classes=0, global_pool="")
+        except (ValueError, RuntimeError) as error:
+            raise EdgeError(f"unknown backbone {source!r}: {one_line(error)}") from error
+        if not isinstance(net, ResNet):
+            raise EdgeError(
+                f"the backbone {source!r} is not a ResNet; choose one such as timm/resnet18.a1_in1k"
+            )
+        config = {**vars(net)["pretrained_cfg"], **saved.get("pretrained_cfg", {})}
+        self._repository = config.get("hf_hub_id")
+        self.normalize = Normalize(config["mean"], config["std"])
+        self.net, self.channels = net, net.num_features
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.net.forward_features(self.normalize(image))
+
+    def load_pretrained(self, revision: str) -> str:
+        """Loads the weights. Returns the hub commit that they came from, or nothing for a folder."""
+        path = self._folder / _WEIGHTS if self._folder else self._download(revision)
+        try:
+            weights = safetensors.torch.load_file(path)
+            self.net.load_state_dict(
+                {key: value for key, value in weights.items() if not key.startswith("fc.")}
+            )
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            raise EdgeError(f"cannot load the backbone from {path}: {one_line(error)}") from error
+        return "" if self._folder else path.parent.name
+
+    @torch.no_grad()
+    def randomize(self, images: Tensor) -> None:
+        """Makes an untrained network behave like a trained one: live branches, and activations near 1."""
+        for norm in self.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.weight.clamp_(min=0.2)
+                norm.bias.fill_(0.1)
+                norm.momentum = None
+        self.train()(images)
+        self.eval()
+
+    def _download(self, revision: str) -> Path:
+        if not self._repository:
+            raise EdgeError(f"the hub has no weights for {self.architecture}; choose another backbone")
+        try:
+            return Path(hf_hub_download(self._repository, _WEIGHTS, revision=revision))
+        except Exception as error:  # The hub's errors have no common base.
+            raise EdgeError(
+                f"cannot download {self._repository} ({type(error).__name__}); connect to huggingface.co, "
+                "or copy its cache here from a machine that can"
+            ) from error

@@ -1,0 +1,135 @@
+"""A trained model with its calibration, as safetensors and JSON. docs/formats.md describes the files."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from edge.calibration.plan import Plan
+from edge.models import model_class
+from edge.models.base import Model, Vocabulary
+from edge.runtime.bundle import LABELS, TOKENIZER, TORCH, Bundle
+from edge.runtime.errors import EdgeError, one_line
+from edge.runtime.folders import require_replaceable, write_folder
+
+FORMAT, VERSION = "edge-checkpoint", 1
+DOCUMENT, WEIGHTS, CALIBRATION = "checkpoint.json", "weights.safetensors", "calibration.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Model
+    plan: Plan | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+    """How it was trained, for people to read."""
+    random_weights: bool = False
+
+    def save(self, folder: Path) -> None:
+        write_folder(folder, self.files(whole=False), check_destination(folder))
+
+    def files(self, whole: bool) -> dict[str, bytes]:
+        """Unless `whole`, a backbone that is pinned to a hub revision is left out."""
+        model = self.model
+        weights = model.state_dict() if whole or not model.settings.revision else _without_backbone(model)
+        calibration, statistics = self.plan.pack() if self.plan else (None, {})
+        document = {
+            "format": FORMAT,
+            "format_version": VERSION,
+            "model": model.name,
+            "settings": asdict(model.settings),
+            "training": self.training,
+            "random_weights": self.random_weights,
+            "calibration": calibration,
+        }
+        return {
+            DOCUMENT: json.dumps(document, separators=(",", ":")).encode(),
+            WEIGHTS: safetensors.torch.save({key: _compact(value) for key, value in weights.items()}),
+            **({CALIBRATION: safetensors.torch.save(statistics)} if self.plan else {}),
+            **vocabulary_files(model.vocabulary),
+        }
+
+
+def vocabulary_files(vocabulary: Vocabulary) -> dict[str, bytes]:
+    return {TOKENIZER: vocabulary.tokenizer.to_str().encode(), LABELS: json.dumps(vocabulary.labels).encode()}
+
+
+def read_vocabulary(read: Callable[[str], bytes]) -> Vocabulary:
+    return Vocabulary(Tokenizer.from_buffer(read(TOKENIZER)), json.loads(read(LABELS)))
+
+
+def check_destination(folder: Path) -> set[str]:
+    """Refuses a place where a checkpoint may not be written. Returns what an earlier one there owns."""
+    try:
+        ours = json.loads((folder / DOCUMENT).read_bytes())["format"] == FORMAT
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = False
+    owned = {DOCUMENT, WEIGHTS, CALIBRATION, TOKENIZER, LABELS} if ours else set()
+    require_replaceable(folder, owned, "checkpoint")
+    return owned
+
+
+def load_checkpoint(
+    folder: Path, name: str | None = None, changes: Mapping[str, str] | None = None
+) -> Checkpoint:
+    """Opens a checkpoint of the model `name`. Changed settings void its calibration."""
+    if not (folder / DOCUMENT).is_file():
+        raise EdgeError(f"{folder} is not a checkpoint: it has no {DOCUMENT}; make one with `edge train`")
+    return _load(lambda file: (folder / file).read_bytes(), folder, name, changes or {})
+
+
+def bundled_checkpoint(bundle: Bundle) -> Checkpoint:
+    return _load(lambda file: bundle.read(f"{TORCH}/{file}"), bundle.path / TORCH, None, {})
+
+
+def _load(
+    read: Callable[[str], bytes], where: Path, name: str | None, changes: Mapping[str, str]
+) -> Checkpoint:
+    try:
+        document = json.loads(read(DOCUMENT))
+        if document["format_version"] > VERSION:
+            raise EdgeError(f"{where} has checkpoint format {document['format_version']}; upgrade edge")
+        if name not in (None, document["model"]):
+            raise EdgeError(f"{where} is a checkpoint of {document['model']}, not of {name}")
+        cls = model_class(document["model"])
+        trained = replace(cls.defaults, **document["settings"])
+        settings = trained.changed(changes)
+        if (settings.backbone, settings.revision) != (trained.backbone, trained.revision):
+            raise EdgeError(
+                f"the checkpoint was trained on {trained.backbone}; for another, run `edge train`"
+            )
+        with torch.random.fork_rng(devices=[]):
+            model = cls(settings, read_vocabulary(read)).eval()
+        weights = safetensors.torch.load(read(WEIGHTS))
+        if settings.revision and weights.keys() == _without_backbone(model).keys():
+            model.backbone.load_pretrained(settings.revision)
+            weights = model.state_dict() | weights
+        if {key: w.shape for key, w in weights.items()} != {
+            key: w.shape for key, w in model.state_dict().items()
+        }:
+            raise EdgeError(f"the weights in {where} do not fit these settings; train a checkpoint that does")
+        model.load_state_dict(weights)
+        plan = None
+        if document["calibration"] and settings == trained:
+            plan = Plan.unpack(document["calibration"], safetensors.torch.load(read(CALIBRATION)))
+        return Checkpoint(model, plan, document["training"], document["random_weights"])
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise EdgeError(f"the checkpoint {where} is damaged: {one_line(error)}") from error
+
+
+def _without_backbone(model: Model) -> dict[str, Tensor]:
+    prefix = next(name for name, module in model.named_modules() if module is model.backbone)
+    return {key: value for key, value in model.state_dict().items() if not key.startswith(f"{prefix}.")}
+
+
+def _compact(weight: Tensor) -> Tensor:
+    """In FP16, where that loses nothing."""
+    weight = weight.cpu().contiguous()
+    return (
+        weight.half() if weight.is_floating_point() and torch.equal(weight.half().float(), weight) else weight
+    )

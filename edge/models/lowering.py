@@ -1,0 +1,57 @@
+"""A model's stages as one target runs them. Export, the `cuda` backend and the accuracy check share this."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from edge.calibration.int8 import TARGETS
+from edge.calibration.lower import lower
+from edge.calibration.plan import Plan
+from edge.models.base import Model, Stage, as_tuple
+from edge.runtime.bundle import TensorSpec
+
+
+def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = False) -> dict[str, Stage]:
+    """With `simulate`, FP32 stands in for FP16, which most CPUs compute slowly."""
+    hardware = replace(TARGETS[target], dtype=torch.float32) if simulate else TARGETS[target]
+
+    def lowered(name: str, stage: Stage) -> Stage:
+        module: nn.Module
+        if not stage.int8:
+            module = copy.deepcopy(stage.module).eval().requires_grad_(False).to(hardware.dtype)
+        elif plan:
+            module = lower(
+                stage.module, hardware, plan.stages[name], plan.targets[target].float_layers_of(name)
+            )
+        else:
+            module = lower(stage.module, hardware, None)
+
+        def example(rows: int) -> dict[str, Tensor]:
+            return {
+                k: x.to(hardware.dtype) if x.is_floating_point() else x
+                for k, x in stage.example(rows).items()
+            }
+
+        return replace(stage, module=module, example=example)
+
+    return {name: lowered(name, stage) for name, stage in model.stages().items()}
+
+
+@torch.no_grad()
+def run_stage(stage: Stage, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Runs an FP32 or simulated stage on host arrays."""
+    device = next(iter(stage.module.state_dict().values())).device
+    tensors = [torch.tensor(value, device=device) for value in inputs.values()]
+    outputs = as_tuple(stage.module(*(x.float() if x.is_floating_point() else x for x in tensors)))
+    return {name: y.contiguous().cpu().numpy() for name, y in zip(stage.outputs, outputs, strict=True)}
+
+
+def describe(tensors: Mapping[str, Tensor]) -> dict[str, TensorSpec]:
+    return {
+        name: TensorSpec(str(x.dtype).removeprefix("torch."), tuple(x.shape[1:]))
+        for name, x in tensors.items()
+    }

@@ -1,0 +1,200 @@
+"""Question-guided attention over a photo's regions, and relations among the best of them at several scales."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from edge.cpp_ext.reference import SCALES, SLOTS, RelationPooling
+from edge.models.backbone import STRIDE, Backbone
+from edge.models.base import Settings, Stage, Vocabulary, VqaModel, synthetic_images
+from edge.runtime.errors import EdgeError
+
+WORDS_PER_READ = 16
+
+
+@dataclass(frozen=True)
+class RelationSettings(Settings):
+    width: int = 256
+    """Of a region, and of the question's state."""
+    top_regions: int = 6
+    """How many regions take part in relations. 0 leaves relations out."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % 16 or not 16 <= self.width <= 2048:
+            raise EdgeError(f"width must be a multiple of 16 up to 2048, not {self.width}")
+        most = min(16, self.grid**2)
+        if self.top_regions and not max(SCALES) <= self.top_regions <= most:
+            raise EdgeError(f"top_regions must be 0, or from {max(SCALES)} to {most}, not {self.top_regions}")
+
+    @property
+    def grid(self) -> int:
+        return math.ceil(self.image_size / STRIDE)
+
+
+class Encoder(nn.Module):
+    """The regions are the cells of the backbone's last feature map, projected to `width`."""
+
+    def __init__(self, settings: RelationSettings) -> None:
+        super().__init__()
+        self.backbone = Backbone(settings.backbone)
+        if settings.width > self.backbone.channels:
+            raise EdgeError(f"width must not exceed the backbone's {self.backbone.channels} channels")
+        self.project = nn.Conv2d(self.backbone.channels, settings.width, 1)
+        self.norm = nn.LayerNorm(settings.width, eps=1e-3)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.norm(self.project(self.backbone(image)).flatten(2).transpose(1, 2))
+
+    @torch.no_grad()
+    def fit_projection(self, images: Iterable[Tensor]) -> None:
+        """Principal components, half whitened. They need no labels, so they cannot overfit a small set."""
+        cells = torch.cat([self.backbone(batch).flatten(2).transpose(1, 2).flatten(0, 1) for batch in images])
+        variances, axes = torch.linalg.eigh(cells.T.cov().double())
+        variances = variances[-self.project.out_channels :].clamp(min=1e-4 * float(variances[-1]) + 1e-12)
+        weight = axes[:, -len(variances) :].T / variances[:, None] ** 0.25 / variances.sqrt().mean().sqrt()
+        self.project.load_state_dict(
+            {"weight": weight[..., None, None], "bias": -weight @ cells.mean(0).double()}
+        )
+
+
+class Reader(nn.Module):
+    """A GRU over the question's words."""
+
+    def __init__(self, words: int, width: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(words, width // 2)
+        self.dropout = nn.Dropout(0.15)
+        self.gru = nn.GRU(width // 2, width, batch_first=True)
+        nn.init.normal_(self.embed.weight, std=0.3)
+
+    def whole(self, tokens: Tensor) -> Tensor:
+        """The state after each question's last word."""
+        states, _ = self.gru(self.dropout(self.embed(tokens)))
+        return states[torch.arange(len(tokens), device=tokens.device), (tokens > 0).sum(1) - 1]
+
+    def forward(self, state: Tensor, tokens: Tensor) -> Tensor:
+        """The same GRU over a fixed number of words, unrolled: a CUDA graph cannot hold a loop."""
+        gru, width = self.gru, self.gru.hidden_size
+        inputs = nn.functional.linear(self.embed(tokens), gru.weight_ih_l0, gru.bias_ih_l0)  # type: ignore[arg-type]
+        for word, present in zip(inputs.split(1, 1), (tokens > 0).split(1, 1), strict=True):
+            x_gates, x_new = word.flatten(1).split([2 * width, width], 1)
+            hidden = nn.functional.linear(state, gru.weight_hh_l0, gru.bias_hh_l0)  # type: ignore[arg-type]
+            h_gates, h_new = hidden.split([2 * width, width], 1)
+            reset, keep = (x_gates + h_gates).sigmoid().split([width, width], 1)
+            new = (x_new + reset * h_new).tanh()
+            state = torch.where(present, new + keep * (state - new), state)
+        return state
+
+
+class Relations(nn.Module):
+    """Pools every pair, triple and quadruple of the best regions, each weighted by its attention."""
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.count, inner = count, width // 4
+        self.slots = nn.Linear(width, SLOTS * inner, bias=False)
+        self.bias = nn.Linear(width, len(SCALES) * inner)
+        self.pool = RelationPooling(count)
+        self.out = nn.Linear(len(SCALES) * inner, width)
+
+    def forward(self, regions: Tensor, attention: Tensor, question: Tensor) -> Tensor:
+        weights, best = attention.topk(self.count)
+        chosen = regions.gather(1, best[..., None].expand(-1, -1, regions.shape[2])) * weights[..., None]
+        projections = self.slots(chosen).unflatten(2, (SLOTS, -1))
+        return self.out(
+            self.pool(projections, self.bias(question).unflatten(1, (len(SCALES), -1))).flatten(1)
+        )
+
+
+class Answerer(nn.Module):
+    boxes: Tensor
+
+    def __init__(self, settings: RelationSettings, labels: int) -> None:
+        super().__init__()
+        width = settings.width
+        corners = torch.cartesian_prod(*[torch.arange(settings.grid)] * 2)
+        self.register_buffer(
+            "boxes", torch.cat([corners, corners + 1], 1) / settings.grid - 0.5, persistent=False
+        )
+        self.place = nn.Linear(4, width, bias=False)
+        self.region_key, self.question_key = nn.Linear(width, width // 4), nn.Linear(width, width // 4)
+        self.relevance = nn.Linear(width // 4, 1, bias=False)
+        self.relations = Relations(width, settings.top_regions) if settings.top_regions else None
+        self.visual, self.gate, self.language = (nn.Linear(width, width) for _ in range(3))
+        self.classify = nn.Linear(width, labels)
+        self.feature_dropout, self.dropout = nn.Dropout(0.3), nn.Dropout(0.4)
+
+    def forward(self, state: Tensor, regions: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.logits(state, regions.index_select(0, owner)).float()
+        score, index = logits.softmax(1).topk(1)
+        return index[:, 0].int(), score[:, 0], logits
+
+    def logits(self, question: Tensor, regions: Tensor, seen: Tensor | None = None) -> Tensor:
+        """What the photo says is added to what the question suggests, so either can be learnt alone."""
+        fused = self.language(question)
+        if seen is None:
+            fused = fused + self._look(question, regions)
+        elif len(seen):
+            fused = fused.index_add(0, seen, self._look(question[seen], regions))
+        return self.classify(self.dropout(fused.relu()))
+
+    def _look(self, question: Tensor, regions: Tensor) -> Tensor:
+        if self.training:
+            regions = regions * self.feature_dropout(torch.ones_like(regions[:, :1]))
+        regions = regions + self.place(self.boxes)
+        joint = self.region_key(regions).relu() * self.question_key(question).relu()[:, None]
+        attention = self.relevance(joint).flatten(1).softmax(1)
+        evidence = self.visual((attention[:, None] @ regions).flatten(1))
+        if self.relations:
+            evidence = evidence + self.relations(regions, attention, question)
+        return self.dropout(evidence) * self.gate(question).sigmoid()
+
+
+class VqaRelation(VqaModel):
+    """Answers questions about a photo, from a fixed list of answers."""
+
+    name = "vqa_relation"
+    defaults = RelationSettings()
+
+    def __init__(self, settings: RelationSettings, vocabulary: Vocabulary) -> None:
+        super().__init__(settings, vocabulary)
+        self.encoder = Encoder(settings).requires_grad_(False)
+        self.reader = Reader(vocabulary.tokenizer.get_vocab_size(), settings.width)
+        self.answerer = Answerer(settings, len(vocabulary.labels))
+
+    def adapt_encoder(self, images: Iterable[Tensor]) -> None:
+        self.encoder.fit_projection(images)
+
+    def logits(self, tokens: Tensor, regions: Tensor, seen: Tensor | None = None) -> Tensor:
+        return self.answerer.logits(self.reader.whole(tokens), regions, seen)
+
+    def stages(self) -> dict[str, Stage]:
+        settings = self.settings
+
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
+
+        def words(rows: int) -> dict[str, Tensor]:
+            tokens = (1000 * noise(rows, WORDS_PER_READ)).int() % self.reader.embed.num_embeddings
+            tokens[:, WORDS_PER_READ // 2 :] = 0
+            return {"state": torch.zeros(rows, settings.width), "tokens": tokens}
+
+        def features(rows: int) -> dict[str, Tensor]:
+            state, regions = (
+                noise(rows, settings.width).tanh() / 2,
+                noise(rows, settings.grid**2, settings.width),
+            )
+            return {"state": state, "regions": regions, "owner": torch.arange(rows, dtype=torch.int32)}
+
+        def images(rows: int) -> dict[str, Tensor]:
+            return {"image": synthetic_images(rows, settings.image_size)}
+
+        return {
+            "encode": Stage(self.encoder, images, ("regions",), int8=True),
+            "read": Stage(self.reader, words, ("next_state",)),
+            "answer": Stage(self.answerer, features, ("index", "score", "logits"), own_rows=("regions",)),
+        }

@@ -1,0 +1,108 @@
+"""Runs the frozen encoder over each image once, and keeps its outputs on disk for later epochs and runs."""
+
+import hashlib
+import json
+import logging
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from edge.calibration.fuse import fuse
+from edge.models.base import VqaModel
+from edge.progress import track
+from edge.runtime.errors import EdgeError
+from edge.runtime.feeds.host import Batch, HostFeed
+from edge.runtime.folders import cache_folder, write_file
+from edge.runtime.pipeline import batches
+
+log = logging.getLogger(__name__)
+
+_ADAPT_IMAGES, _BATCH, _SAVE_EVERY = 384, 8, 32
+
+
+@dataclass(frozen=True)
+class Features:
+    values: np.ndarray
+    """FP16, mapped from disk, with a row for each image."""
+    rows: dict[Path, int]
+    """Only the images that could be read."""
+    key: str
+
+    def take(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.values[rows.numpy()]).float()
+
+
+@torch.no_grad()
+def encode_images(model: VqaModel, images: Sequence[Path], adapt_on: Sequence[Path]) -> Features:
+    """Adapts the model's encoder to `adapt_on`, then encodes `images`. It goes on from where it stopped."""
+    key = _cache_key(model, images, adapt_on)
+    folder = cache_folder("features") / key
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        _adapt(model, adapt_on, folder / "encoder.safetensors")
+        stage, device = model.stages()["encode"], next(model.parameters()).device
+        encoder, record = fuse(stage.module), folder / "progress.json"
+        shape = (len(images), *encoder(stage.example(1)["image"].to(device)).shape[1:])
+        progress = json.loads(record.read_bytes()) if record.exists() else {"done": 0, "errors": {}}
+        # Appended rather than mapped, so that a full disk is an error and not a crash.
+        with (folder / "features.f16").open("ab") as file:
+            file.truncate(progress["done"] * 2 * math.prod(shape[1:]))
+            todo = images[progress["done"] :]
+            log.info("encoding %d images (%d are cached in %s)", len(todo), progress["done"], folder)
+            decoded = track(_decode(model, todo), "encoding batches of images", math.ceil(len(todo) / _BATCH))
+            for step, (batch, paths) in enumerate(decoded, 1):
+                file.write(encoder(torch.from_numpy(batch.pixels).to(device)).half().cpu().numpy().tobytes())
+                progress["errors"] |= {
+                    str(progress["done"] + row): cause for row, cause in batch.errors.items()
+                }
+                progress["done"] += len(paths)
+                if step % _SAVE_EVERY == 0 or progress["done"] == len(images):
+                    file.flush()
+                    write_file(record, json.dumps(progress).encode())
+    for row, cause in progress["errors"].items():
+        log.warning("skipping %s: %s", images[int(row)], cause)
+    rows = {path: row for row, path in enumerate(images) if str(row) not in progress["errors"]}
+    return Features(np.memmap(folder / "features.f16", np.float16, "r", shape=shape), rows, key)
+
+
+def _adapt(model: VqaModel, images: Sequence[Path], saved: Path) -> None:
+    encoder, device = model.stages()["encode"].module, next(model.parameters()).device
+    if not saved.exists():
+        log.info("fitting the encoder to the images")
+        pixels = []
+        for batch, _ in _decode(model, random.Random(0).sample(images, min(len(images), _ADAPT_IMAGES))):
+            pixels += [image for row, image in enumerate(batch.pixels) if row not in batch.errors]
+        if not pixels:
+            raise EdgeError(f"none of the images can be read, such as {images[0]}: {batch.errors[0]}")
+        before = {name: value.clone() for name, value in encoder.state_dict().items()}
+        model.adapt_encoder(batch.to(device) for batch in torch.from_numpy(np.stack(pixels)).split(_BATCH))
+        changed = {
+            k: v.half().cpu() for k, v in encoder.state_dict().items() if not torch.equal(v, before[k])
+        }
+        write_file(saved, safetensors.torch.save(changed))
+    encoder.load_state_dict(safetensors.torch.load_file(saved), strict=False)
+
+
+def _decode(model: VqaModel, images: Sequence[Path]) -> Iterator[tuple[Batch, list[Path]]]:
+    with closing(HostFeed(model.settings.image_size)) as feed:
+        yield from batches(feed, ((path, path) for path in images), _BATCH)
+
+
+def _cache_key(model: VqaModel, images: Sequence[Path], adapt_on: Sequence[Path]) -> str:
+    encoder, chosen = model.stages()["encode"].module, set(adapt_on)
+    digest = hashlib.sha256(f"{model.name} {model.settings.image_size} {encoder}".encode())
+    for weight in model.backbone.state_dict().values():
+        digest.update(weight.cpu().numpy().tobytes())
+    for path in images:
+        stamp = (status.st_size, status.st_mtime_ns) if path.is_file() and (status := path.stat()) else None
+        digest.update(repr((path.resolve(), stamp, path in chosen)).encode())
+    return digest.hexdigest()[:24]

@@ -1,0 +1,88 @@
+"""The training loop. It saves its state after each epoch, and a run that was stopped goes on from there."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from edge.progress import track
+from edge.runtime.errors import EdgeError
+from edge.runtime.folders import write_file
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int = 25
+    batch_size: int = 128
+    learning_rate: float = 2e-3
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not (self.epochs >= 1 and self.batch_size >= 1 and self.learning_rate > 0):
+            raise EdgeError("the epochs, the batch size and the learning rate must be positive")
+
+
+def fit(
+    model: nn.Module,
+    schedule: Schedule,
+    epoch_batches: Callable[[], Sequence[Any]],
+    loss_of: Callable[[Any], Tensor],
+    describe_progress: Callable[[], str],
+    resume: Path,
+) -> None:
+    """Each epoch has its own seed, so a resumed run ends with the weights of an unbroken one."""
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizer = torch.optim.AdamW(trained.values(), weight_decay=0.05, fused=True)
+    for epoch in range(_restore(resume, trained, optimizer), schedule.epochs):
+        torch.manual_seed(schedule.seed * 100_003 + epoch)
+        batches, total = epoch_batches(), 0.0
+        model.train()
+        for step, batch in enumerate(track(batches, f"epoch {epoch + 1}", len(batches))):
+            done = (epoch + (step + 0.5) / len(batches)) / schedule.epochs
+            optimizer.param_groups[0]["lr"] = schedule.learning_rate * min(done / 0.1, (1 - done) / 0.9)
+            optimizer.zero_grad()
+            loss = loss_of(batch)
+            loss.backward()
+            nn.utils.clip_grad_norm_(trained.values(), 1.0)
+            optimizer.step()
+            total += loss.item() / len(batches)
+        if not math.isfinite(total):
+            raise EdgeError("training diverged; lower --learning-rate")
+        model.eval()
+        _save(resume, epoch + 1, trained, optimizer)
+        log.info("epoch %d of %d: loss %.3f%s", epoch + 1, schedule.epochs, total, describe_progress())
+    model.eval()
+
+
+def _save(
+    path: Path, epochs: int, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer
+) -> None:
+    tensors = {"epochs": torch.tensor(epochs)}
+    for name, weight in trained.items():
+        tensors[name] = weight.detach()
+        tensors |= {f"{name}/{key}": value for key, value in optimizer.state[weight].items()}
+    write_file(
+        path, safetensors.torch.save({key: value.to("cpu", copy=True) for key, value in tensors.items()})
+    )
+
+
+@torch.no_grad()
+def _restore(path: Path, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> int:
+    """Returns the number of epochs that are done."""
+    if not path.exists():
+        return 0
+    tensors = safetensors.torch.load_file(path)
+    for name, weight in trained.items():
+        weight.copy_(tensors[name])
+        state = {key.removeprefix(f"{name}/"): v for key, v in tensors.items() if key.startswith(f"{name}/")}
+        optimizer.state[weight] = {key: value.to(weight.device, copy=True) for key, value in state.items()}
+    log.info("resuming after epoch %d", tensors["epochs"])
+    return int(tensors["epochs"])

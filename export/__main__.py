@@ -1,0 +1,5 @@
+import sys
+
+from edge.cli import main
+
+main(["export", *sys.argv[1:]])

@@ -1,0 +1,99 @@
+"""Writes a checkpoint as a bundle."""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+from edge.calibration.int8 import TARGETS
+from edge.export.graphs import check_parity, to_onnx
+from edge.export.report import render_report
+from edge.export.rules import violations
+from edge.models.checkpoint import Checkpoint, vocabulary_files
+from edge.models.lowering import lower_stages, run_stage
+from edge.runtime.bundle import TORCH, Bundle, Manifest, StageSpec, TensorSpec, Variant, write_bundle
+from edge.runtime.engines import build_engines
+from edge.runtime.errors import EdgeError, UnavailableError
+from edge.runtime.gpu import require_gpu
+from edge.runtime.probe import pack_probe, relative_error
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.08}
+_MAX_TOLERANCE = 0.7
+"""Unrelated outputs differ by more than 1."""
+
+
+def export_bundle(
+    checkpoint: Checkpoint, out: Path, targets: Collection[str], checked_now: bool = False
+) -> Bundle:
+    """INT8 if the checkpoint has a plan. Nothing is written unless every graph passes its checks."""
+    model = checkpoint.model
+    files = vocabulary_files(model.vocabulary)
+    variants, parity = {}, {}
+    for target in targets:
+        log.info("exporting the %s variant", target)
+        variants[target], parity[target] = _export_variant(checkpoint, target, files)
+    files |= {f"{TORCH}/{name}": data for name, data in checkpoint.files(whole=True).items()}
+    preprocessing = {"image_size": model.settings.image_size, "resize": "stretch", "filter": "bilinear"}
+    settings = asdict(model.settings)
+    manifest = Manifest(model.task, model.name, settings, preprocessing, checkpoint.random_weights, variants)
+    sizes = {name: len(data) for name, data in files.items()}
+    return write_bundle(out, manifest, files, render_report(checkpoint, manifest, sizes, parity, checked_now))
+
+
+def build_engines_if_possible(bundle: Bundle, device: int) -> None:
+    """The bundle is whole without engines, so a failure here is a warning."""
+    if "gpu" not in bundle.manifest.variants:
+        return
+    try:
+        require_gpu(device)
+        build_engines(bundle, device, None, None)
+    except UnavailableError:
+        log.info("TensorRT engines will be built at the first load on a GPU, or by `edge build`")
+    except EdgeError as error:
+        log.warning("no TensorRT engines were built: %s", error)
+
+
+def _export_variant(
+    checkpoint: Checkpoint, target: str, files: dict[str, bytes]
+) -> tuple[Variant, dict[str, float]]:
+    """Adds the variant's files. Returns its description, and each graph's error against PyTorch."""
+    model, plan = checkpoint.model, checkpoint.plan
+    references = lower_stages(model, target, plan, simulate=True)
+    specs, probe, parity = {}, {}, {}
+    for name, stage in lower_stages(model, target, plan).items():
+        inputs = {key: value.numpy() for key, value in stage.example(1).items()}
+        expected = run_stage(references[name], inputs)
+        tolerance = _TOLERANCE[TARGETS[target].dtype]
+        if plan and stage.int8:
+            # The slightest difference flips a rounding, and the flips spread, so two correct INT8 runs
+            # may differ from each other by as much as each differs from float.
+            noise = relative_error(expected, run_stage(model.stages()[name], inputs))
+            tolerance = min(tolerance + 2 * noise, _MAX_TOLERANCE)
+        graph, file = to_onnx(stage), f"{target}/{name}.onnx"
+        if target == "gpu" and (faults := violations(graph)):
+            raise EdgeError(f"{file} breaks {len(faults)} of TensorRT's rules; the first: {faults[0]}")
+        files[file] = graph.SerializeToString()
+        parity[name] = check_parity(file, files[file], stage, references[name], tolerance, target == "gpu")
+        specs[name] = StageSpec(
+            file, _specs(graph.graph.input, inputs), _specs(graph.graph.output, expected), tolerance
+        )
+        probe[name] = inputs, expected
+    files[f"{target}/probe.npz"] = pack_probe(probe)
+    precision = "int8" if plan else f"fp{TARGETS[target].dtype.itemsize * 8}"
+    return Variant(precision, specs, f"{target}/probe.npz"), parity
+
+
+def _specs(
+    declared: Iterable[onnx.ValueInfoProto], arrays: Mapping[str, np.ndarray]
+) -> dict[str, TensorSpec]:
+    dtypes = {
+        value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        for value in declared
+    }
+    return {name: TensorSpec(dtypes[name].name, array.shape[1:]) for name, array in arrays.items()}

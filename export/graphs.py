@@ -1,0 +1,105 @@
+"""Turns a stage into a plain, simplified ONNX graph, and checks it against PyTorch."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxsim
+import torch
+from onnxscript import opset19
+
+from edge.models.base import Stage
+from edge.models.lowering import run_stage
+from edge.runtime.backends.cpu import open_session
+from edge.runtime.errors import EdgeError
+from edge.runtime.probe import relative_error
+
+OPSET = 19
+
+
+def _quantize(x: Any, scale: Any, zero: Any) -> Any:
+    return opset19.QuantizeLinear(x, scale, zero)
+
+
+def _dequantize(q: Any, scale: Any, zero: Any) -> Any:
+    return (
+        opset19.DequantizeLinear(q, scale, zero, axis=0)
+        if len(scale.shape)
+        else opset19.DequantizeLinear(q, scale, zero)
+    )
+
+
+def to_onnx(stage: Stage) -> onnx.ModelProto:
+    """Only the number of rows is left open."""
+    example, batch = stage.example(3), torch.export.Dim("batch")
+    rows = [{0: torch.export.Dim(f"{name}_rows") if name in stage.own_rows else batch} for name in example]
+    with _quiet():
+        program = torch.onnx.export(
+            stage.module,
+            tuple(example.values()),
+            input_names=list(example),
+            output_names=list(stage.outputs),
+            dynamic_shapes=tuple(rows),
+            opset_version=OPSET,
+            custom_translation_table={
+                torch.ops.edge.quantize.default: _quantize,
+                torch.ops.edge.dequantize.default: _dequantize,
+            },
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    graph, _ = onnxsim.simplify(program.model_proto)
+    _strip_metadata(graph)
+    return graph
+
+
+def check_parity(
+    name: str, graph: bytes, stage: Stage, reference: Stage, tolerance: float, as_written: bool
+) -> float:
+    """Compares ONNX Runtime with PyTorch, at batch sizes other than the traced one. Returns the error."""
+    session, worst = open_session(graph, as_written), 0.0
+    for rows in (1, 2):
+        inputs = {key: value.numpy() for key, value in stage.example(rows).items()}
+        found: dict[str, np.ndarray] = dict(
+            zip(stage.outputs, session.run(stage.outputs, inputs), strict=True)
+        )
+        worst = max(worst, relative_error(found, run_stage(reference, inputs)))
+    if worst > tolerance:
+        raise EdgeError(
+            f"the {name} graph differs from PyTorch by {worst:.2%}, over the {tolerance:.2%} allowed"
+        )
+    return worst
+
+
+def _strip_metadata(model: onnx.ModelProto) -> None:
+    """The exporter records stack traces, which hold this machine's paths and would change the graph's hash."""
+    graph = model.graph
+    for item in (
+        model,
+        graph,
+        *graph.node,
+        *graph.input,
+        *graph.output,
+        *graph.value_info,
+        *graph.initializer,
+    ):
+        item.ClearField("metadata_props")
+        item.ClearField("doc_string")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own internals, which a user can do nothing about."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)

@@ -1,0 +1,63 @@
+"""report.html: what quantization did to a model, for a person to read."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+
+import jinja2
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from edge.calibration.fuse import fuse
+from edge.calibration.watch import Seen, watch
+from edge.models.base import Model
+from edge.models.checkpoint import Checkpoint
+from edge.runtime.bundle import Manifest
+
+
+@torch.no_grad()
+def count_arithmetic(model: Model) -> tuple[dict[str, int], int]:
+    """Multiply-adds in one call of every stage: for each layer that can be quantized, and in all."""
+    by_layer: dict[str, int] = {}
+    with FlopCounterMode(display=False) as counter:
+        for stage in model.stages().values():
+            stage.module(*stage.example(1).values())
+    for name, stage in model.stages().items():
+        if stage.int8:
+            graph = fuse(stage.module)
+
+            def count(layer: str, seen: Seen, name: str = name, graph: torch.nn.Module = graph) -> None:
+                by_layer[f"{name}/{layer}"] = (
+                    seen["product"].numel() * graph.get_parameter(f"{layer}.weight")[0].numel()
+                )
+
+            watch(graph, list(stage.example(1).values()), count)
+    return by_layer, counter.get_total_flops() // 2
+
+
+def render_report(
+    checkpoint: Checkpoint,
+    manifest: Manifest,
+    sizes: Mapping[str, int],
+    parity: Mapping[str, Mapping[str, float]],
+    checked_now: bool,
+) -> str:
+    plan = checkpoint.plan
+    layers, total = count_arithmetic(checkpoint.model)
+    floats = {target: plan.targets[target].float_layers if plan else layers for target in manifest.variants}
+    shares = {
+        target: sum(n for layer, n in layers.items() if layer not in kept) / total
+        for target, kept in floats.items()
+    }
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(files("edge.export").joinpath("report.html").read_text("utf-8")).render(
+        manifest=manifest,
+        plan=plan,
+        checked_now=checked_now,
+        layers=layers,
+        total=total,
+        floats=floats,
+        shares=shares,
+        parity=parity,
+        sizes=sizes,
+        parameters=sum(weight.numel() for weight in checkpoint.model.parameters()),
+    )
