@@ -13,6 +13,9 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 class Layer(nn.Module):
     """`pool(relu(conv(x) + skip))`, where each step after the convolution is optional."""
 
+    weight: Tensor
+    bias: Tensor
+
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
         bias = torch.zeros_like(conv.weight[:, 0, 0, 0]) if conv.bias is None else conv.bias
@@ -54,7 +57,7 @@ def fuse(module: nn.Module) -> fx.GraphModule:
             _fuse_from(graph, node, conv)
     graph.delete_all_unused_submodules()
     graph.recompile()
-    return graph.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return graph.to(memory_format=torch.channels_last)
 
 
 def module_of(graph: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:

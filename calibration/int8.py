@@ -15,16 +15,11 @@ class Target:
 
     dtype: torch.dtype
     """The type of all that is not quantized."""
-    weight_levels: int
     unsigned: bool
     """Whether activations are uint8 with a zero point, and every convolution's own result is quantized."""
 
 
-TARGETS = {
-    "gpu": Target(torch.float16, 127, unsigned=False),
-    # Without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits, which 8-bit weights would saturate.
-    "cpu": Target(torch.float32, 63, unsigned=True),
-}
+TARGETS = {"gpu": Target(torch.float16, unsigned=False), "cpu": Target(torch.float32, unsigned=True)}
 
 
 @torch.library.custom_op("edge::quantize", mutates_args=())
@@ -118,8 +113,8 @@ class Int8Layer(nn.Module):
 
         # The floor keeps a dead channel's scale positive, and its bias within 32 bits.
         floor = (layer.bias.abs() / self.input.step / 2**30).clamp(min=1e-12)
-        scale = torch.maximum(layer.weight.abs().amax((1, 2, 3)) / target.weight_levels, floor)
-        weight = _round_kernels(layer.weight / scale[:, None, None, None], target.weight_levels)
+        scale = torch.maximum(_peaks(layer.weight, target) / 127, floor)
+        weight = _round_kernels(layer.weight / scale[:, None, None, None])
         taps = weight.sum((2, 3)) * scale[:, None]
         bias = layer.bias + (layer.weight.sum((2, 3)) - taps) @ mean.to(taps)  # Undoes rounding's mean error.
         bias += taps.sum(1) * self.input.offset
@@ -150,7 +145,19 @@ class Int8Layer(nn.Module):
         return self.output.quantize(y) if self.output else y.to(self.dtype)
 
 
-def _round_kernels(weight: Tensor, levels: int) -> Tensor:
+def _peaks(weight: Tensor, target: Target) -> Tensor:
+    """The magnitude in each filter that becomes 127.
+
+    Without VNNI, x86 adds each two neighbouring uint8 x int8 products in 16 bits, which saturates unless
+    the two weights sum to 128 or less. Bounding those sums keeps nearly a bit more than 7-bit weights do.
+    """
+    filters = weight.permute(0, 2, 3, 1).flatten(1)
+    if target.unsigned:
+        filters = torch.cat([filters, filters[:, 1:] + filters[:, :-1]], 1)
+    return filters.abs().amax(1)
+
+
+def _round_kernels(weight: Tensor) -> Tensor:
     """Rounds so that each spatial kernel keeps its sum: neighbouring pixels are alike, so errors cancel."""
     exact = weight.flatten(2)
     rounded = exact.round()
@@ -159,4 +166,4 @@ def _round_kernels(weight: Tensor, levels: int) -> Tensor:
         missing = error.sum(2, keepdim=True).round()
         rank = (error * missing.sign()).argsort(dim=2, descending=True, stable=True).argsort(2)
         rounded += missing.sign() * (rank < missing.abs())
-    return rounded.clamp(-levels, levels).view(weight.shape)
+    return rounded.clamp(-127, 127).view(weight.shape)

@@ -1,5 +1,6 @@
 """Finds the layers that INT8 harms most, and the fewest of them that must go back to float."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -28,12 +29,11 @@ class Check:
     accuracy: float | None = None
 
     def holds(self, max_drop: float) -> bool:
-        drop = (
-            0.0
-            if self.accuracy is None or self.float_accuracy is None
-            else self.float_accuracy - self.accuracy
-        )
-        return max(drop, (100 - self.agreement) / CHANGES_PER_POINT) <= max_drop + 1e-9
+        """Changes get a standard error of margin, or a search would stop at the first lucky sample."""
+        changed = 100 - self.agreement
+        changed += math.sqrt(changed * self.agreement / self.samples)
+        drop = (self.float_accuracy or 0) - (self.accuracy or 0)
+        return max(drop, changed / CHANGES_PER_POINT) <= max_drop + 1e-9
 
     def __str__(self) -> str:
         scores = (

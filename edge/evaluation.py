@@ -17,18 +17,22 @@ from edge.runtime.vqa import VqaPipeline
 log = logging.getLogger(__name__)
 
 
-def evaluate(pipeline: VqaPipeline, examples: Sequence[Example]) -> dict[str, Any]:
-    """Accuracy, with each image encoded once. A question that fails is named and counts as wrong."""
+def predict(pipeline: VqaPipeline, examples: Sequence[Example]) -> list[str | None]:
+    """Each example's answer, with each image encoded once. One that fails is named, and gets None."""
     groups = by_image(examples)
-    results = pipeline.stream(
-        (image, [example.question for example in group]) for image, group in groups.items()
-    )
-    predictions: list[str | None] = []
-    for image, answers in zip(groups, track(results, "answering", len(groups)), strict=True):
+    results = pipeline.stream((image, [e.question for e in group]) for image, group in groups.items())
+    found: dict[Example, str] = {}
+    for (image, group), answers in zip(groups.items(), track(results, "answering", len(groups)), strict=True):
         for cause in {answer.error for answer in answers if answer.error}:
             log.warning("%s: %s", image, cause)
-        predictions += [None if answer.error else answer.text for answer in answers]
-    return _summary(predictions, [example for group in groups.values() for example in group])
+        found |= {
+            example: answer.text for example, answer in zip(group, answers, strict=True) if not answer.error
+        }
+    return [found.get(example) for example in examples]
+
+
+def evaluate(pipeline: VqaPipeline, examples: Sequence[Example]) -> dict[str, Any]:
+    return _summary(predict(pipeline, examples), examples)
 
 
 def evaluate_results(path: Path, examples: Sequence[Example]) -> dict[str, Any]:

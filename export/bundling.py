@@ -15,7 +15,16 @@ from edge.export.report import render_report
 from edge.export.rules import violations
 from edge.models.checkpoint import Checkpoint, vocabulary_files
 from edge.models.lowering import lower_stages, run_stage
-from edge.runtime.bundle import TORCH, Bundle, Manifest, StageSpec, TensorSpec, Variant, write_bundle
+from edge.runtime.bundle import (
+    TORCH,
+    Bundle,
+    Manifest,
+    Preprocessing,
+    StageSpec,
+    TensorSpec,
+    Variant,
+    write_bundle,
+)
 from edge.runtime.engines import build_engines
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.gpu import require_gpu
@@ -39,7 +48,7 @@ def export_bundle(
         log.info("exporting the %s variant", target)
         variants[target], parity[target] = _export_variant(checkpoint, target, files)
     files |= {f"{TORCH}/{name}": data for name, data in checkpoint.files(whole=True).items()}
-    preprocessing = {"image_size": model.settings.image_size, "resize": "stretch", "filter": "bilinear"}
+    preprocessing = Preprocessing(model.settings.image_size)
     settings = asdict(model.settings)
     manifest = Manifest(model.task, model.name, settings, preprocessing, checkpoint.random_weights, variants)
     sizes = {name: len(data) for name, data in files.items()}

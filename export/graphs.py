@@ -77,8 +77,9 @@ def check_parity(
 
 
 def _strip_metadata(model: onnx.ModelProto) -> None:
-    """The exporter records stack traces, which hold this machine's paths and would change the graph's hash."""
+    """The exporter records stack traces, which hold local paths and would change the graph's hash."""
     graph = model.graph
+    item: Any
     for item in (
         model,
         graph,

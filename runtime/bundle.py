@@ -41,11 +41,20 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Preprocessing:
+    """What every feed does to an upright RGB image. Normalization is part of the graph."""
+
+    image_size: int
+    resize: str = "stretch"
+    filter: str = "bilinear"
+
+
+@dataclass(frozen=True)
 class Manifest:
     task: str
     model: str
     settings: dict[str, Any]
-    preprocessing: dict[str, Any]
+    preprocessing: Preprocessing
     random_weights: bool
     variants: dict[str, Variant]
 
@@ -141,5 +150,5 @@ def _parse(document: dict[str, Any]) -> Manifest:
         name: Variant(spec["precision"], {key: stage(s) for key, s in spec["stages"].items()}, spec["probe"])
         for name, spec in document["variants"].items()
     }
-    fields = ("task", "model", "settings", "preprocessing", "random_weights")
-    return Manifest(**{field: document[field] for field in fields}, variants=variants)
+    plain = {field: document[field] for field in ("task", "model", "settings", "random_weights")}
+    return Manifest(**plain, preprocessing=Preprocessing(**document["preprocessing"]), variants=variants)

@@ -113,7 +113,7 @@ class Gpu:
         """Host memory that the GPU copies from without stopping the caller."""
         address = self._own(call("cuMemHostAlloc", like.nbytes, 0), "cuMemFreeHost")
         memory = (ctypes.c_byte * like.nbytes).from_address(int(address))
-        return np.frombuffer(memory, like.dtype).reshape(like.shape)
+        return np.frombuffer(memoryview(memory), like.dtype).reshape(like.shape)
 
     def copy(self, target: DeviceArray, source: DeviceArray | np.ndarray) -> None:
         if isinstance(source, DeviceArray):

@@ -42,7 +42,7 @@ def load(
     labels = json.loads(bundle.read(LABELS))
     runner = open_backend(bundle, backend, Options(device, batch_size))
     try:
-        images = open_feed(feed, manifest.preprocessing["image_size"], runner.batch_size, runner.device)
+        images = open_feed(feed, manifest.preprocessing.image_size, runner.batch_size, runner.device)
     except BaseException:
         runner.close()
         raise

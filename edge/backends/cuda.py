@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from edge.backends.int8_layers import use_kernels
+from edge.backends.kernel_layers import use_kernels
 from edge.models.base import as_tuple
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -57,18 +57,11 @@ def run_bench(
         raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
     rows, skipped = [], {}
     with TemporaryDirectory() as scratch:
-        everything = load_workload(data, Path(scratch), bundle.manifest.preprocessing["image_size"])
+        everything = load_workload(data, Path(scratch), bundle.manifest.preprocessing.image_size)
         field = _Peers(bundle, backend.variant, Path(scratch, "float"))
         for batch in batch_sizes or sorted({1, backend.batch_size}):
             with ExitStack() as stack:
-
-                def open_pipeline(
-                    folder: Path, name: str, stack: ExitStack = stack, batch: int = batch
-                ) -> VqaPipeline:
-                    return stack.enter_context(
-                        load(folder, **options | {"backend": name, "batch_size": batch})
-                    )
-
+                open_pipeline = partial(_open, stack, {**options, "batch_size": batch})
                 ours = open_pipeline(path, backend.name)
                 work = replace(everything, pixels=everything.pixels[np.arange(batch) % everything.batch])
                 systems = {"edge": _warmed(pipeline_steps(ours, work))}
@@ -130,6 +123,11 @@ class _Peers:
         from edge.export.bundling import export_bundle
 
         return export_bundle(self._checkpoint, self._folder, [self._variant]).path
+
+
+def _open(stack: ExitStack, options: dict[str, Any], folder: Path, backend: str) -> VqaPipeline:
+    options = {**options, "backend": backend}
+    return stack.enter_context(load(folder, **options))
 
 
 def _warmed(steps: Steps) -> Steps:

@@ -33,9 +33,9 @@ class _Unrolled(nn.Module):
 def torch_steps(checkpoint_model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload) -> Steps:
     """FP16 on a GPU and FP32 on a CPU, channels last. Compiled, it has frozen weights and CUDA graphs."""
     on_gpu = ours.backend.device is not None
-    device = torch.device("cuda", ours.backend.device) if on_gpu else torch.device("cpu")
+    device = torch.device("cuda", ours.backend.device or 0) if on_gpu else torch.device("cpu")
     model = copy.deepcopy(checkpoint_model).to(device, torch.float16 if on_gpu else torch.float32)
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     torch.backends.cudnn.benchmark = True
     encode = model.stages()["encode"].module
 

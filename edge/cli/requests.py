@@ -13,7 +13,7 @@ from edge.datasets.rows import read_rows
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.vqa import Answer
 
-_ROWS_PER_IMAGE = 10_000
+_ROWS_AT_ONCE = 1000
 
 
 class Request(NamedTuple):
@@ -42,11 +42,13 @@ def gather_requests(
 
 def _manifest_requests(manifest: Path, questions: Sequence[str]) -> Iterator[Request]:
     """Rows in a run that name the same image share one pass over it."""
-    for name, rows in groupby(read_rows(manifest), lambda row: row.text("image")):
-        while part := list(islice(rows, _ROWS_PER_IMAGE)):
-            for column in ("image",) if questions else ("image", "question"):
-                if not any(column in row.cells for row in part):
-                    raise part[0].fault(f"there is no {column}")
+    rest = read_rows(manifest)
+    start = list(islice(rest, _ROWS_AT_ONCE))
+    for column in ("image",) if questions else ("image", "question"):
+        if start and not any(column in row.cells for row in start):
+            raise EdgeError(f"{manifest} has no {column} column")
+    for name, rows in groupby(chain(start, rest), lambda row: row.text("image")):
+        while part := list(islice(rows, _ROWS_AT_ONCE)):
             asked = [text for row in part for text in (row.texts("question") or questions or [""])]
             yield Request(
                 name, part[0].path("image") or InputError(f"line {part[0].line} names no image"), asked

@@ -30,7 +30,7 @@ def normalize(answer: str) -> str:
 
 
 def score(prediction: str, answers: Sequence[str]) -> float:
-    """`min(matches / 3, 1)`, averaged over leaving each answer out. With under 4 answers, any match is right."""
+    """`min(matches / 3, 1)`, averaged over leaving each answer out. With under 4, any match is right."""
     matches = [normalize(answer) for answer in answers].count(normalize(prediction))
     if len(answers) < 4:
         return float(matches > 0)

@@ -1,4 +1,4 @@
-"""Question-guided attention over a photo's regions, and relations among the best of them at several scales."""
+"""Question-guided attention over a photo's regions, and relations among the best at several scales."""
 
 import math
 from collections.abc import Iterable
@@ -62,32 +62,33 @@ class Encoder(nn.Module):
 
 
 class Reader(nn.Module):
-    """A GRU over the question's words."""
+    """A GRU over the question's words. It is not an nn.GRU, which `torch.compile` refuses."""
 
     def __init__(self, words: int, width: int) -> None:
         super().__init__()
-        self.embed = nn.Embedding(words, width // 2)
-        self.dropout = nn.Dropout(0.15)
-        self.gru = nn.GRU(width // 2, width, batch_first=True)
+        self.width = width
+        self.embed, self.dropout = nn.Embedding(words, width // 2), nn.Dropout(0.15)
+        self.from_word, self.from_state = nn.Linear(width // 2, 3 * width), nn.Linear(width, 3 * width)
         nn.init.normal_(self.embed.weight, std=0.3)
 
-    def whole(self, tokens: Tensor) -> Tensor:
-        """The state after each question's last word."""
-        states, _ = self.gru(self.dropout(self.embed(tokens)))
-        return states[torch.arange(len(tokens), device=tokens.device), (tokens > 0).sum(1) - 1]
-
     def forward(self, state: Tensor, tokens: Tensor) -> Tensor:
-        """The same GRU over a fixed number of words, unrolled: a CUDA graph cannot hold a loop."""
-        gru, width = self.gru, self.gru.hidden_size
-        inputs = nn.functional.linear(self.embed(tokens), gru.weight_ih_l0, gru.bias_ih_l0)  # type: ignore[arg-type]
-        for word, present in zip(inputs.split(1, 1), (tokens > 0).split(1, 1), strict=True):
-            x_gates, x_new = word.flatten(1).split([2 * width, width], 1)
-            hidden = nn.functional.linear(state, gru.weight_hh_l0, gru.bias_hh_l0)  # type: ignore[arg-type]
-            h_gates, h_new = hidden.split([2 * width, width], 1)
-            reset, keep = (x_gates + h_gates).sigmoid().split([width, width], 1)
-            new = (x_new + reset * h_new).tanh()
+        """Reads a fixed number of words, unrolled, since a CUDA graph cannot hold a loop."""
+        parts, words = [2 * self.width, self.width], self.from_word(self.embed(tokens))
+        for word, present in zip(words.split(1, 1), (tokens > 0).split(1, 1), strict=True):
+            word_gates, word_new = word.flatten(1).split(parts, 1)
+            state_gates, state_new = self.from_state(state).split(parts, 1)
+            reset, keep = (word_gates + state_gates).sigmoid().split(self.width, 1)
+            new = (word_new + reset * state_new).tanh()
             state = torch.where(present, new + keep * (state - new), state)
         return state
+
+    def whole(self, tokens: Tensor) -> Tensor:
+        """The state after each question's last word, from PyTorch's own GRU kernel."""
+        words = self.dropout(self.embed(tokens))
+        weights = [self.from_word.weight, self.from_state.weight, self.from_word.bias, self.from_state.bias]
+        start = words.new_zeros(1, len(words), self.width)
+        states, _ = torch.gru(words, start, weights, True, 1, 0.0, self.training, False, batch_first=True)
+        return states[torch.arange(len(tokens), device=tokens.device), (tokens > 0).sum(1) - 1]
 
 
 class Relations(nn.Module):

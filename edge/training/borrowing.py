@@ -21,17 +21,21 @@ _ANSWER_WEIGHT, _MENTION_BONUS = 2.0, 0.15
 
 
 def borrow_photos(orphans: Sequence[Example], pictured: Sequence[Example], features: Features) -> Tensor:
-    """`CANDIDATES` rows of `features` for each orphan, or -1 where looks cannot settle its answer."""
+    """`CANDIDATES` rows of `features` for each orphan.
+
+    Where looks cannot settle the answer they are random, which keeps the model from trusting a photo
+    more than its few questions with photos justify.
+    """
     mentions: dict[int, set[str]] = defaultdict(set)
     for example in pictured:
         agreed = [answer for answer in set(example.answers) if score(answer, example.answers) > 0.5]
         if example.image and (len(mentions) < _MAX_PHOTOS or features.rows[example.image] in mentions):
             mentions[features.rows[example.image]] |= _stems([example.question, *agreed])
-    candidates = torch.full((len(orphans), CANDIDATES), -1)
-    if not orphans or len(mentions) < 10 * CANDIDATES:
+    rows, random = torch.tensor(list(mentions)), torch.Generator().manual_seed(0)
+    candidates = rows[torch.randint(len(rows), (len(orphans), CANDIDATES), generator=random)]
+    if not orphans or len(rows) < 10 * CANDIDATES:
         return candidates
 
-    rows = torch.tensor(list(mentions))
     looks = torch.cat([features.take(part).mean(1) for part in rows.split(256)])
     looks = nn.functional.normalize(looks - looks.mean(0))
     photos_of: dict[str, list[int]] = defaultdict(list)

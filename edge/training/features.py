@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -52,7 +53,8 @@ def encode_images(model: VqaModel, images: Sequence[Path], adapt_on: Sequence[Pa
         stage, device = model.stages()["encode"], next(model.parameters()).device
         encoder, record = fuse(stage.module), folder / "progress.json"
         shape = (len(images), *encoder(stage.example(1)["image"].to(device)).shape[1:])
-        progress = json.loads(record.read_bytes()) if record.exists() else {"done": 0, "errors": {}}
+        progress: dict[str, Any] = {"done": 0, "errors": {}}
+        progress |= json.loads(record.read_bytes()) if record.exists() else {}
         # Appended rather than mapped, so that a full disk is an error and not a crash.
         with (folder / "features.f16").open("ab") as file:
             file.truncate(progress["done"] * 2 * math.prod(shape[1:]))

@@ -40,7 +40,7 @@ def fit(
 ) -> None:
     """Each epoch has its own seed, so a resumed run ends with the weights of an unbroken one."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    optimizer = torch.optim.AdamW(trained.values(), weight_decay=0.05, fused=True)
+    optimizer = torch.optim.AdamW(trained.values(), weight_decay=0.1, fused=True)
     for epoch in range(_restore(resume, trained, optimizer), schedule.epochs):
         torch.manual_seed(schedule.seed * 100_003 + epoch)
         batches, total = epoch_batches(), 0.0

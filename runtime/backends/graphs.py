@@ -117,7 +117,7 @@ class GraphBackend(Backend):
         return {name: self.gpu.zeros((self.batch_size, *s.shape), s.dtype) for name, s in specs.items()}
 
     def _stage(self, slot: _Slot, name: str, value: np.ndarray, size: int) -> np.ndarray:
-        """Copies a host array to pinned memory, and zeroes the padding: a stale index could point anywhere."""
+        """Copies a host array to pinned memory, with zeros for padding: a stale index may be out of range."""
         if name not in slot.staging:
             slot.staging[name] = self.gpu.pinned(slot.inputs[name])
         staged = slot.staging[name][:size]

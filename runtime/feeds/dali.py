@@ -79,19 +79,23 @@ class DaliFeed(HostFeed):
             self._batch_size, threads, self._device, prefetch_queue_depth=1, exec_dynamic=True
         )
         with pipeline:
-            files = fn.external_source(name="files", dtype=types.UINT8, ndim=1)
+            files = fn.external_source(name="files", dtype=types.DALIDataType.UINT8, ndim=1)
             images = fn.decoders.image(
                 files,
                 device="cpu" if self._device is None else "mixed",
-                output_type=types.RGB,
+                output_type=types.DALIImageType.RGB,
                 jpeg_fancy_upsampling=True,
             )
             size = [self.image_size] * 2
             # These settings reproduce Pillow's bilinear filter.
-            images = fn.resize(
-                images, size=size, interp_type=types.INTERP_LINEAR, antialias=True, subpixel_scale=False
+            resized = fn.resize(
+                images,
+                size=size,
+                interp_type=types.DALIInterpType.INTERP_LINEAR,
+                antialias=True,
+                subpixel_scale=False,
             )
-            pipeline.set_outputs(images)
+            pipeline.set_outputs(resized)
         pipeline.build()
         return pipeline
 

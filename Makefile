@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.export
+	$(BIN)/python -m edge.export --model vqa_relation --int8
+	$(BIN)/edge run bundles/vqa_relation examples/cat.jpg --question "What animal is this?"
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p edge
+
+# .venv/.EXTRA records that the extra is installed.
+.venv/.%: pyproject.toml setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

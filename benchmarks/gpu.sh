@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Checks and times the GPU paths, with no network and no data. Logs and JSON go to $OUT (default: results).
+# Usage: benchmarks/gpu.sh [tests] [cuda] [tensorrt]     By default, all three.
+# Compiled kernels are cached, so a machine with a time limit can take one step a call.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+out=${OUT:-results} bundles=${BUNDLES:-bundles} status=0
+mkdir -p "$out"
+
+bench() { # NAME BACKEND [EXPORT OPTION]
+  [ -d "$bundles/$1" ] ||
+    python -m edge.export --model vqa_relation --random-weights --target gpu --out "$bundles/$1" "${@:3}"
+  python -m edge bench "$bundles/$1" --backend "$2" --json | tee "$out/$1-$2.json"
+}
+
+for step in ${*:-tests cuda tensorrt}; do
+  case $step in
+    tests) python -m pytest -m gpu --tb=short ;;
+    cuda) bench random-int8 cuda --int8 ;;
+    tensorrt) bench random-fp16 tensorrt && bench random-int8 tensorrt --int8 ;;
+    *) echo "unknown step: $step" && false ;;
+  esac 2>&1 | tee "$out/$step.log" | tail -n 40 || status=1
+done
+exit $status

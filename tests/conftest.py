@@ -1,0 +1,167 @@
+"""A tiny backbone and a task that it can learn, so that the real code runs in seconds with no download."""
+
+import csv
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+COLOURS = {"red": (220, 40, 40), "green": (40, 200, 60), "blue": (40, 70, 220), "yellow": (230, 220, 40)}
+TINY = ["--set", "image_size=96", "--set", "width=32"]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def picture(colour, seed=0, size=(120, 100)):
+    """A patch of a colour on grey noise."""
+    random = np.random.default_rng(seed)
+    pixels = np.repeat(random.integers(90, 160, (size[1], size[0], 1), np.uint8), 3, 2)
+    top, left = random.integers(0, 30, 2)
+    pixels[top : top + 70, left : left + 80] = COLOURS[colour]
+    return Image.fromarray(pixels)
+
+
+def edge_main(*arguments):
+    """Runs the CLI in this process, and returns its exit status."""
+    from edge.cli import main
+
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    return stop.value.code
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(capfd):
+    def run(*arguments):
+        capfd.readouterr()
+        return Outcome(edge_main(*arguments), *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_in_a_library():
+    """The CLI points the package's log at the standard error of its own moment."""
+    import logging
+
+    log = logging.getLogger("edge")
+    log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["EDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    import safetensors.torch
+
+    from edge.models.backbone import Backbone
+    from edge.models.base import synthetic_images
+
+    torch.manual_seed(0)
+    network = Backbone("test_resnet")
+    network.randomize(synthetic_images(16, 96))
+    folder = tmp_path_factory.mktemp("backbone")
+    safetensors.torch.save_file(network.net.state_dict(), folder / "model.safetensors")
+    (folder / "config.json").write_text('{"architecture": "test_resnet"}')
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for split, seeds in (("train", range(160)), ("test", range(160, 200))):
+        (folder / split).mkdir()
+        rows = [("image", "question", "answer")]
+        for seed in seeds:
+            colour, name = list(COLOURS)[seed % 4], f"{split}/{seed}.jpg"
+            picture(colour, seed).save(folder / name, quality=92)
+            rows += [
+                (name, "What colour is it?", colour),
+                (name, "Is it red?", "yes" if colour == "red" else "no"),
+            ]
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows(rows)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def train_command(backbone, data):
+    options = ["--epochs", 30, "--batch-size", 32, "--learning-rate", 0.01]
+    return [
+        "train",
+        "--model",
+        "vqa_relation",
+        "--data",
+        data,
+        "--set",
+        f"backbone={backbone}",
+        *TINY,
+        *options,
+    ]
+
+
+@pytest.fixture(scope="session")
+def checkpoint(train_command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    assert edge_main(*train_command, "--out", folder) == 0
+    return folder
+
+
+def _export(checkpoint, folder, *options):
+    assert (
+        edge_main("export", "--model", "vqa_relation", "--checkpoint", checkpoint, "--out", folder, *options)
+        == 0
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bundle(checkpoint, tmp_path_factory):
+    return _export(checkpoint, tmp_path_factory.mktemp("int8"), "--int8")
+
+
+@pytest.fixture(scope="session")
+def float_bundle(checkpoint, tmp_path_factory):
+    return _export(checkpoint, tmp_path_factory.mktemp("float"))
+
+
+@pytest.fixture
+def bundle_copy(bundle, tmp_path):
+    return shutil.copytree(bundle, tmp_path / "bundle", ignore=shutil.ignore_patterns("engines"))
+
+
+@pytest.fixture(scope="session")
+def photos(data):
+    """Held-out files, red, green, blue and yellow in turn."""
+    return sorted((data / "test").iterdir())

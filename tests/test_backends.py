@@ -1,0 +1,182 @@
+"""What every backend must do, through the pipeline that users call."""
+
+import gc
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import edge
+from edge.runtime import read_image
+from tests.conftest import COLOURS, HAS_GPU
+
+COLOUR, RED = "What colour is it?", "Is it red?"
+LONG = "tell me is it " * 10 + COLOUR
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    if HAS_GPU:
+        pytest.skip("this machine has a real GPU")
+    from tests import simulated_gpu
+
+    return simulated_gpu.install(monkeypatch)
+
+
+@pytest.fixture(
+    params=[
+        ("cpu", "bundle"),
+        ("cpu", "float_bundle"),
+        ("simulated", "bundle"),
+        *(
+            pytest.param((name, kind), marks=pytest.mark.gpu)
+            for name in ("tensorrt", "cuda")
+            for kind in ("bundle", "float_bundle")
+        ),
+    ],
+    ids="-".join,
+)
+def vqa(request):
+    name, kind = request.param
+    path = request.getfixturevalue(kind)
+    if name == "simulated":
+        request.getfixturevalue("driver")
+    elif name == "tensorrt":
+        _skip_unless_tensorrt_runs(kind)
+    with edge.load(
+        path, backend=name.replace("simulated", "tensorrt"), batch_size=6, feed="host"
+    ) as pipeline:
+        yield pipeline
+
+
+def _skip_unless_tensorrt_runs(kind):
+    from edge.runtime import engines
+
+    try:
+        version = tuple(map(int, engines.tensorrt().__version__.split(".")[:2]))
+    except edge.EdgeError as error:
+        pytest.skip(str(error))
+    if engines.is_rtx() and version < (1, 7) and kind == "bundle":
+        pytest.skip("TensorRT-RTX builds INT8 convolutions from 1.7")
+
+
+def assert_same(found, expected):
+    assert [answer.text for answer in found] == [answer.text for answer in expected]
+    assert [answer.score for answer in found] == pytest.approx(
+        [answer.score for answer in expected], abs=0.02
+    )
+
+
+def test_answers_are_right(vqa, photos):
+    assert [answer.text for answer in vqa.answer(photos[:12], COLOUR)] == [*COLOURS] * 3
+
+
+@pytest.mark.parametrize("count", [6, 3, 1, 0, 7])
+def test_each_row_equals_its_solo_run(vqa, photos, count):
+    questions = [RED, LONG, COLOUR] * 3
+    found = vqa.answer(photos[:count], questions[:count])
+    assert_same(
+        found, [vqa.answer(photo, text) for photo, text in zip(photos[:count], questions, strict=False)]
+    )
+
+
+def test_many_questions_share_one_pass_over_the_image(vqa, photos, monkeypatch):
+    vqa.answer(photos[:6], COLOUR)  # Leaves other images and owners in the backend's buffers.
+    stages, run = [], vqa.backend.run
+    monkeypatch.setattr(vqa.backend, "run", lambda stage, inputs: stages.append(stage) or run(stage, inputs))
+    assert [answer.text for answer in vqa.answer(photos[0], [COLOUR, RED] * 5)] == ["red", "yes"] * 5
+    assert stages.count("encode") == 1
+
+
+def test_a_bad_input_fails_alone(vqa, photos):
+    images = [photos[0], b"junk", photos[1], photos[2], None, *[b""] * 7, photos[3]]
+    answers = vqa.answer(images, [COLOUR, COLOUR, "?", *[COLOUR] * 10])
+    assert [answer.text for answer in answers] == ["red", "", "", "blue", *[""] * 8, "yellow"]
+    assert [bool(answer.error) for answer in answers] == [not answer.text for answer in answers]
+
+
+def test_threads_get_what_serial_calls_get(vqa, photos):
+    def ask(index):
+        return vqa.answer(photos[index : index + 1 + index % 3], COLOUR)
+
+    with ThreadPoolExecutor(8) as pool:
+        for index, found in enumerate(list(pool.map(ask, range(16)))):
+            assert_same(found, ask(index))
+
+
+def test_auto_names_what_it_passed_over(bundle, driver, monkeypatch, caplog):
+    from edge.runtime.backends.graphs import GraphBackend
+
+    fetch = GraphBackend.fetch
+    monkeypatch.setattr(GraphBackend, "fetch", lambda self, tensor: fetch(self, tensor) * np.nan)
+    with edge.load(bundle) as vqa:
+        assert vqa.backend.name == "cpu"
+    assert "not using the tensorrt backend: stage encode fails the bundle's probe" in caplog.text
+    with pytest.raises(edge.EdgeError, match=r"tensorrt backend cannot run.*not finite"):
+        edge.load(bundle, backend="tensorrt")
+    assert not driver.live
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+@pytest.mark.parametrize("name", ["tensorrt", "cuda"])
+def test_a_named_backend_fails_with_the_cause(bundle, name):
+    with pytest.raises(edge.EdgeError, match=f"the {name} backend cannot run: no .*NVIDIA"):
+        edge.load(bundle, backend=name)
+
+
+def test_the_probe_catches_a_wrong_graph(bundle_copy):
+    manifest = json.loads((bundle_copy / "manifest.json").read_text())
+    manifest["variants"]["cpu"]["stages"]["encode"]["tolerance"] = -1
+    (bundle_copy / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(edge.EdgeError, match="encode fails the bundle's probe: its output is off by"):
+        edge.load(bundle_copy, backend="cpu")
+
+
+def test_graphs_are_captured_once_and_all_is_freed(bundle, photos, driver):
+    with edge.load(bundle, backend="tensorrt", batch_size=8, feed="host") as vqa:
+        for count in [*range(1, 9)] * 2:
+            vqa.answer(photos[:count], COLOUR)
+        assert driver.calls.count("cuGraphInstantiate") == 3 * len([1, 2, 4, 8])
+        assert not driver.contexts
+    assert not driver.live
+
+
+def test_a_strided_gpu_array_is_waited_for_and_read(driver):
+    pixels = (
+        np.random.default_rng(0).integers(0, 256, (3, 20, 30), np.uint8).transpose(1, 2, 0)[::-2, 5:, ::-1]
+    )
+
+    class OnDevice:
+        __cuda_array_interface__ = pixels.__array_interface__
+
+    assert np.array_equal(read_image(OnDevice()), pixels)
+    assert driver.calls.index("cuCtxSynchronize") < driver.calls.index("cuMemcpyDtoH")
+
+
+@pytest.mark.gpu
+def test_a_gpu_array_that_another_stream_writes_is_waited_for(photos):
+    expected = read_image(photos[0])
+    source, target = torch.tensor(expected).cuda(), torch.zeros(expected.shape, dtype=torch.uint8).cuda()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        target.copy_(source)
+    assert np.array_equal(read_image(target), expected)
+
+
+def test_memory_levels_off(bundle, photos):
+    images = [read_image(photo) for photo in photos[:8]]
+
+    def work():
+        for _ in range(10):
+            with edge.load(bundle, backend="cpu") as vqa:
+                for count in [*range(1, 9)] * 3:
+                    vqa.answer(images[:count], COLOUR)
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    before = work()
+    assert work() - before < 30e6

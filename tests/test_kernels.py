@@ -1,0 +1,134 @@
+"""The `cuda` backend's kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+pytest.importorskip("triton")
+
+from edge.backends import ops
+from edge.backends.cuda import CompiledStage
+from edge.backends.kernel_layers import KernelLayer, use_kernels
+from edge.calibration.fuse import Layer
+from edge.calibration.int8 import TARGETS, Grid, Int8Layer
+from edge.calibration.observers import Range
+from edge.models.base import as_tuple
+from edge.models.checkpoint import load_checkpoint
+from edge.models.lowering import lower_stages
+from tests.conftest import HAS_GPU
+
+DEVICE = "cuda" if HAS_GPU else "cpu"
+pytestmark = [pytest.mark.gpu] if HAS_GPU else []
+
+
+def check_layer(channels, filters, kernel, stride, padding, dilation, skip, pool, int8_out, size, batch=2):
+    torch.manual_seed(0)
+    layer = Layer(nn.Conv2d(channels, filters, kernel, stride, padding, dilation))
+    layer.relu, layer.pool = True, nn.MaxPool2d(3, 2, 1) if pool else None
+    roles = ["input", *["skip"] * skip, *["output"] * int8_out]
+    grids = {role: Grid(Range(3.0, False), TARGETS["gpu"], padded=padding > 0) for role in roles}
+    reference = Int8Layer(layer, torch.zeros(channels), grids, TARGETS["gpu"])
+    inputs = [torch.randint(-128, 128, (batch, channels, *size), dtype=torch.int8)]
+    if skip:
+        inputs.append(torch.randint(-128, 128, layer.product(inputs[0].float()).shape, dtype=torch.int8))
+    expected = reference(*inputs)
+    found = KernelLayer(reference, reference.output).to(DEVICE)(*(x.to(DEVICE) for x in inputs)).cpu()
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    difference = (found.float() - expected.float()).abs()
+    assert difference.max() <= (1 if int8_out else 0.01) and difference.mean() < 2e-3
+
+
+@given(
+    channels=st.sampled_from([3, 16, 24, 32, 64]),
+    filters=st.sampled_from([5, 32, 40]),
+    kernel=st.sampled_from([1, 2, 3, (1, 3)]),
+    stride=st.integers(1, 2),
+    padding=st.integers(0, 2),
+    dilation=st.integers(1, 2),
+    skip=st.booleans(),
+    pool=st.booleans(),
+    int8_out=st.booleans(),
+    size=st.tuples(st.integers(5, 9), st.integers(5, 9)),
+)
+def test_a_layer_equals_its_reference(**case):
+    check_layer(**case)
+
+
+@pytest.mark.parametrize("size", [(32, 32), (21, 18)])
+def test_the_stem_equals_its_reference(size):
+    check_layer(3, 64, 7, 2, 3, 1, skip=False, pool=True, int8_out=True, size=size)
+
+
+@pytest.mark.parametrize("tile", ops.TILES, ids=lambda tile: "{BM}x{BN}".format(**tile.kwargs))
+def test_every_tile_gives_the_same(tile, monkeypatch):
+    monkeypatch.setattr(ops, "SMALL_TILE", tile)
+    check_layer(128, 272, 3, 1, 1, 1, skip=True, pool=False, int8_out=True, size=(13, 11))
+
+
+@pytest.mark.gpu
+def test_a_tuned_layer_equals_its_reference():
+    check_layer(64, 256, 1, 1, 0, 1, skip=True, pool=False, int8_out=True, size=(56, 56), batch=8)
+
+
+@pytest.mark.parametrize("in_float", [slice(0), slice(0, None, 3)], ids=["int8", "mixed"])
+def test_a_whole_encoder_equals_its_simulation(checkpoint, in_float):
+    saved = load_checkpoint(checkpoint)
+    precision = saved.plan.targets["gpu"]
+    plan = replace(
+        saved.plan, targets={"gpu": replace(precision, float_layers=[*precision.sensitivity][in_float])}
+    )
+    stage = lower_stages(saved.model, "gpu", plan)["encode"]
+    image = stage.example(1)["image"]
+    expected = lower_stages(saved.model, "gpu", plan, simulate=True)["encode"].module(image)
+    kernels, types = use_kernels(stage.module).to(DEVICE), []
+    for layer in kernels.modules():
+        if isinstance(layer, KernelLayer):
+            layer.register_forward_hook(
+                lambda _, inputs, output: types.append((inputs[0].dtype, output.dtype))
+            )
+    found = kernels(image.to(DEVICE)).float().cpu()
+    assert (found - expected).norm() / expected.norm() < 0.06
+    if not plan.targets["gpu"].float_layers:
+        # FP16 leaves only the last layer, and the three that this network's shortcuts average-pool.
+        assert Counter(types) == {(torch.int8, torch.int8): len(types) - 4, (torch.int8, torch.float16): 4}
+
+
+@pytest.mark.parametrize("name", ["encode", "read", "answer"])
+def test_each_stage_compiles_whole_and_three_times_at_most(checkpoint, name, monkeypatch):
+    """Inductor's code generation needs the GPU, so on a CPU this stops at the graph that it would be given."""
+    compile_ = torch.compile
+    backend = "inductor" if HAS_GPU else "aot_eager"
+    monkeypatch.setattr(
+        torch, "compile", lambda *a, **options: compile_(*a, **options, backend=backend, fullgraph=True)
+    )
+    torch._dynamo.reset()
+    saved = load_checkpoint(checkpoint)
+    stage = lower_stages(saved.model, "gpu", saved.plan)[name]
+    module = use_kernels(stage.module).to(DEVICE)
+    compiled = CompiledStage(module, batch_size=4)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for rows in (4, 1, 2, 3):
+            inputs = [x.to(DEVICE) for x in stage.example(rows).values()]
+            inputs = [
+                x[:, :8, :8].contiguous() if x.ndim == 4 else x for x in inputs
+            ]  # The interpreter is slow.
+            expected = as_tuple(module(*inputs))
+            found = [torch.zeros_like(y) for y in expected]
+            compiled(inputs, found)
+            assert (found[-1] - expected[-1]).float().norm() < 0.06 * expected[-1].float().norm()
+
+
+@pytest.mark.parametrize("architecture", [87, 90])
+def test_the_kernels_compile_to_int8_tensor_core_code(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

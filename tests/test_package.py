@@ -1,0 +1,81 @@
+"""The package as it is installed, and the main job with the real weights."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+EXPORT_ONLY = ["torch", "timm", "onnx", "onnxsim", "safetensors", "triton", "jinja2"]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The wheel, built from a copy of the sources and unpacked outside the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    litter = shutil.ignore_patterns(
+        ".*", "__pycache__", "*.egg-info", "build", "bundles", "checkpoints", "results"
+    )
+    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=litter)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(folder / "site")
+    return folder / "site"
+
+
+def python(site, *arguments, **variables):
+    environment = os.environ | {"PYTHONPATH": str(site), **variables}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True)
+
+
+def without(modules, site, *arguments):
+    script = f"import sys; sys.modules.update(dict.fromkeys({modules})); from edge.cli import main; main()"
+    return python(site, "-c", script, *arguments)
+
+
+def test_the_wheel_has_one_top_level_package(site):
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["edge"]
+    assert python(site, "-c", "import edge.runtime as r; print(r.__file__)").stdout.startswith(str(site))
+
+
+def test_help_loads_no_heavy_library(site):
+    assert "export" in without([*EXPORT_ONLY, "numpy", "onnxruntime", "PIL"], site, "--help").stdout
+
+
+def test_the_base_install_runs_and_scores_a_bundle(site, bundle, photos, data):
+    assert without(EXPORT_ONLY, site, "run", bundle, photos[0], "-q", "What colour is it?").stdout == "red\n"
+    assert "accuracy" in without(EXPORT_ONLY, site, "eval", bundle, "--data", data).stdout
+
+
+def test_the_base_install_names_the_extra_that_export_needs(site):
+    result = without(EXPORT_ONLY, site, "export", "--model", "vqa_relation")
+    assert result.returncode == 2 and "[export]" in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_no_network_gets_one_line(site, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    result = python(site, "-m", "edge.export", "--model", "vqa_relation", **offline)
+    assert (
+        result.returncode == 2 and "cannot download" in result.stderr and len(result.stderr.splitlines()) == 1
+    )
+
+
+@pytest.mark.hub
+def test_the_main_job(site):
+    exported = python(site, "-m", "edge.export", "--model", "vqa_relation", "--int8")
+    if "cannot download" in exported.stderr:
+        pytest.skip("the hub cannot be reached")
+    assert exported.returncode == 0, exported.stderr
+    question = ("--question", "What animal is this?")
+    assert (
+        python(site, "-m", "edge", "run", "bundles/vqa_relation", ROOT / "examples/cat.jpg", *question).stdout
+        == "cat\n"
+    )
+    built = python(site, "-m", "edge", "build", "bundles/vqa_relation")
+    assert built.returncode == 0, built.stderr
