@@ -2,13 +2,13 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxsim
 import torch
 from onnxscript import opset19
 
@@ -17,6 +17,8 @@ from edge.models.lowering import run_stage
 from edge.runtime.backends.cpu import open_session
 from edge.runtime.errors import EdgeError
 from edge.runtime.probe import relative_error
+
+log = logging.getLogger(__name__)
 
 OPSET = 19
 
@@ -53,7 +55,7 @@ def to_onnx(stage: Stage) -> onnx.ModelProto:
             verbose=False,
         )
     assert program is not None
-    graph, _ = onnxsim.simplify(program.model_proto)
+    graph = simplify(program.model_proto) if (simplify := _simplifier()) else program.model_proto
     _strip_metadata(graph)
     return graph
 
@@ -74,6 +76,17 @@ def check_parity(
             f"the {name} graph differs from PyTorch by {worst:.2%}, over the {tolerance:.2%} allowed"
         )
     return worst
+
+
+@cache
+def _simplifier() -> Callable[[onnx.ModelProto], onnx.ModelProto] | None:
+    """The exporter's graph is already valid, so a platform with no onnxsim can still export."""
+    try:
+        import onnxsim
+    except ModuleNotFoundError:
+        log.warning("onnxsim is not installed, so the graphs are not simplified")
+        return None
+    return lambda graph: onnxsim.simplify(graph)[0]
 
 
 def _strip_metadata(model: onnx.ModelProto) -> None:

@@ -7,8 +7,6 @@ import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import platformdirs
-
 from edge.runtime.errors import EdgeError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -16,7 +14,8 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 def cache_folder(kind: str) -> Path:
     """Where results that can be made again are kept. The folder may not exist yet."""
-    return Path(os.environ.get("EDGE_CACHE") or platformdirs.user_cache_dir("edge")) / kind
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "edge")  # noqa: PTH111
+    return Path(os.environ.get("EDGE_CACHE") or default) / kind
 
 
 def write_file(path: Path, data: bytes) -> None:

@@ -44,6 +44,13 @@ def test_an_incomplete_manifest_row_fails_alone(cli, bundle, photos, tmp_path):
     assert "line 2 names no image" in result.lines[1]["error"]
 
 
+def test_a_manifest_that_breaks_late_keeps_the_results_before(cli, bundle, photos, tmp_path):
+    rows = [json.dumps({"image": str(photos[row // 400]), "question": COLOUR}) for row in range(1201)]
+    (tmp_path / "rows.jsonl").write_text("\n".join([*rows, "{"]))
+    result = cli("run", bundle, "--manifest", tmp_path / "rows.jsonl", "--json")
+    assert (result.status, len(result.lines)) == (1, 1201) and "line 1202" in result.err
+
+
 def test_a_file_name_cannot_break_a_line_or_steer_the_terminal(cli, bundle, photos, tmp_path):
     shutil.copy(photos[0], tmp_path / "a\n\x1b[2J\udcff.jpg")
     assert (

@@ -52,6 +52,9 @@ class CudaBackend(GraphBackend):
         self._stream = torch.cuda.ExternalStream(int(self.gpu.stream), self._device)
         # Every graph copies its results out before it ends, so all can share their working memory.
         self._pool = torch.cuda.graph_pool_handle()
+        # cuBLAS keeps a workspace for each stream. On a stream that only captures, it comes from that
+        # pool, where other code that clears such workspaces cannot free it under a graph.
+        self._capture_stream = torch.cuda.Stream(self._device)
         with torch.cuda.stream(self._stream):
             for name, stage in lower_stages(checkpoint.model, self.variant, checkpoint.plan).items():
                 self._compiled[name] = CompiledStage(use_kernels(stage.module).to(self._device), batch_size)
@@ -63,10 +66,10 @@ class CudaBackend(GraphBackend):
             views = [
                 [torch.as_tensor(b, device=self._device) for b in side.values()] for side in (inputs, outputs)
             ]
-            log.debug("compiling %s for a batch of %d", stage, len(views[0][0]))
+            log.info("preparing %s for a batch of %d", stage, len(views[0][0]))
             for _ in range(2):  # Compiling, tuning and cuBLAS's first allocations cannot be captured.
                 self._compiled[stage](*views)
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
                 self._compiled[stage](*views)
 
         def replay() -> None:

@@ -1,5 +1,6 @@
 """The `edge` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import logging
 import sys
 import warnings
@@ -27,7 +28,7 @@ for _command in (
 ):
     app.command("eval" if _command is running.evaluate else None)(_command)
 
-_EXPORT_EXTRA = {"torch", "timm", "onnx", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "jinja2"}
+_EXPORT_EXTRA = {"torch", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub", "jinja2"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log = logging.getLogger("edge")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", module="PIL")  # A damaged image is reported as that input's error.
     try:
         app(arguments, prog_name="edge")

@@ -4,14 +4,14 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
 from edge.datasets.files import images_in
-from edge.datasets.rows import read_rows
+from edge.datasets.rows import Row, read_rows
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.vqa import Answer
+from edge.runtime.vqa import Answer, VqaPipeline
 
 _ROWS_AT_ONCE = 1000
 
@@ -36,7 +36,7 @@ def gather_requests(
         requests = chain(requests, _manifest_requests(manifest, questions))
     first = next(requests, None)
     if first is None:
-        raise EdgeError(f"there are no images in {', '.join(map(str, [*inputs, *filter(None, [manifest])]))}")
+        raise EdgeError(f"there are no images in {', '.join(inputs) or manifest}")
     return chain([first], requests)
 
 
@@ -47,15 +47,46 @@ def _manifest_requests(manifest: Path, questions: Sequence[str]) -> Iterator[Req
     for column in ("image",) if questions else ("image", "question"):
         if start and not any(column in row.cells for row in start):
             raise EdgeError(f"{manifest} has no {column} column")
-    for name, rows in groupby(chain(start, rest), lambda row: row.text("image")):
-        while part := list(islice(rows, _ROWS_AT_ONCE)):
-            asked = [text for row in part for text in (row.texts("question") or questions or [""])]
-            yield Request(
-                name, part[0].path("image") or InputError(f"line {part[0].line} names no image"), asked
-            )
+    run: list[Row] = []
+    try:
+        for row in chain(start, rest):
+            if run and (row.text("image") != run[0].text("image") or len(run) == _ROWS_AT_ONCE):
+                yield _request(run, questions)
+                run = []
+            run.append(row)
+    except EdgeError:
+        yield _request(run, questions)  # The rows before a broken one still get their answers.
+        raise
+    if run:
+        yield _request(run, questions)
 
 
-def print_result(name: str, question: str, answer: Answer, as_json: bool, alone: bool) -> None:
+def _request(rows: Sequence[Row], questions: Sequence[str]) -> Request:
+    image = rows[0].path("image") or InputError(f"line {rows[0].line} names no image")
+    asked = [text for row in rows for text in (row.texts("question") or questions or [""])]
+    return Request(rows[0].text("image"), image, asked)
+
+
+def answer_requests(pipeline: VqaPipeline, requests: Iterator[Request], as_json: bool, alone: bool) -> bool:
+    """Prints each result as it comes, or the answer `alone`. Returns whether every input got one."""
+    ahead, behind = tee(requests)
+    results = pipeline.stream((request.image, request.questions) for request in ahead)
+    done = failed = 0
+    try:
+        for answers, request in zip(results, behind, strict=True):
+            for question, answer in zip(request.questions, answers, strict=True):
+                _print_result(request.name, question, answer, as_json, alone)
+                done, failed = done + 1, failed + bool(answer.error)
+            sys.stdout.flush()
+    except EdgeError as error:
+        if not done:
+            raise
+        print(f"error: stopped after {done} results: {error}", file=sys.stderr)
+        return False
+    return not failed
+
+
+def _print_result(name: str, question: str, answer: Answer, as_json: bool, alone: bool) -> None:
     if as_json:
         result = (
             {"error": answer.error}

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import sys
-from itertools import tee
 from pathlib import Path
 from typing import Annotated
 
@@ -30,22 +28,14 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Answer questions about images."""
-    from edge.cli.requests import gather_requests, print_result
+    from edge.cli.requests import answer_requests, gather_requests
 
-    requests, names = tee(gather_requests(inputs or [], question or [], manifest))
-    alone = (
-        not manifest and len(question or []) == len(inputs or []) == 1 and not Path(*inputs or []).is_dir()
-    )
-    failures = 0
+    inputs, question = inputs or [], question or []
+    requests = gather_requests(inputs, question, manifest)
+    alone = len(inputs) == len(question) == 1 and not manifest and not Path(inputs[0]).is_dir()
     with runtime.load(bundle, backend=backend, device=device, batch_size=batch_size, feed=feed) as pipeline:
-        results = pipeline.stream((request.image, request.questions) for request in requests)
-        for answers, request in zip(results, names, strict=True):
-            for text, answer in zip(request.questions, answers, strict=True):
-                print_result(request.name, text, answer, as_json, alone)
-                failures += bool(answer.error)
-            sys.stdout.flush()
-    if failures:
-        raise Exit(1)
+        if not answer_requests(pipeline, requests, as_json, alone):
+            raise Exit(1)
 
 
 def evaluate(

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from edge.runtime.backends.contract import Backend, Options
 from edge.runtime.bundle import Bundle
-from edge.runtime.errors import DamagedError, EdgeError, UnavailableError, one_line
+from edge.runtime.errors import DamagedError, EdgeError, one_line
 from edge.runtime.gpu import require_gpu
 from edge.runtime.probe import check_probe
 
@@ -23,6 +23,8 @@ BACKENDS = {
 def open_backend(bundle: Bundle, name: str, options: Options) -> Backend:
     """Opens a backend that answers the bundle's probe correctly."""
     if name in BACKENDS:
+        if cause := _ruled_out(bundle, name):
+            raise EdgeError(f"the {name} backend cannot run: {cause}")
         try:
             return _open(bundle, name, options)
         except Exception as error:
@@ -30,26 +32,32 @@ def open_backend(bundle: Bundle, name: str, options: Options) -> Backend:
     if name != "auto":
         raise EdgeError(f"unknown backend {name!r}; choose from auto, {', '.join(BACKENDS)}")
     causes = []
-    for candidate, (_, variant, _) in BACKENDS.items():
-        if variant not in bundle.manifest.variants:
-            causes.append(f"{candidate}: the bundle has no {variant} variant")
+    for candidate in BACKENDS:
+        if cause := _ruled_out(bundle, candidate):
+            causes.append(f"{candidate}: {cause}")
             continue
         try:
             return _open(bundle, candidate, options)
         except DamagedError:
             raise
         except Exception as error:  # A GPU library can fail in any way, and the next backend may work.
-            level = logging.INFO if isinstance(error, UnavailableError) else logging.WARNING
-            log.log(level, "not using the %s backend: %s", candidate, one_line(error))
+            log.warning("not using the %s backend: %s", candidate, one_line(error))
             causes.append(f"{candidate}: {one_line(error)}")
     raise EdgeError(f"no backend can run {bundle.path} ({'; '.join(causes)})")
 
 
-def _open(bundle: Bundle, name: str, options: Options) -> Backend:
-    target, variant, packages = BACKENDS[name]
-    bundle.variant(variant)
+def _ruled_out(bundle: Bundle, name: str) -> str | None:
+    """Why a backend is not worth trying, if it is not."""
+    _, variant, packages = BACKENDS[name]
+    if variant not in bundle.manifest.variants:
+        return f"the bundle has no {variant} variant; export it again without --target"
     if not any(find_spec(package) for package in packages):
-        raise UnavailableError(f"{packages[0]} is not installed")
+        return f"{packages[0]} is not installed"
+    return None
+
+
+def _open(bundle: Bundle, name: str, options: Options) -> Backend:
+    target, variant, _ = BACKENDS[name]
     if variant == "gpu":
         require_gpu(options.device)  # Before the import, which takes seconds.
     backend: Backend = resolve_name(target)(bundle, options)
