@@ -93,7 +93,20 @@ def test_eval_scores_a_results_file(cli, tmp_path):
 
 def test_bench_times_every_system_in_both_scopes(cli, bundle):
     peers = ["--peer", "torch-eager", "--peer", "onnxruntime-fp32"]
-    (result,) = cli("bench", bundle, "--backend", "cpu", "--seconds", 0.03, *peers, "--json").lines
+    (result,) = cli(
+        "bench",
+        bundle,
+        "--backend",
+        "cpu",
+        "--seconds",
+        0.03,
+        "--batch-size",
+        1,
+        "--batch-size",
+        8,
+        *peers,
+        "--json",
+    ).lines
     found = {(row["system"], row["scope"], row["batch"]) for row in result["rows"]}
     assert found == {
         (s, scope, b) for s in ("edge", *peers[1::2]) for scope in ("model", "end-to-end") for b in (1, 8)

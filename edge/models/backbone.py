@@ -24,11 +24,13 @@ class Normalize(nn.Module):
 
     def __init__(self, mean: list[float], std: list[float]) -> None:
         super().__init__()
-        self.register_buffer("mean", 255 * torch.tensor(mean)[:, None, None])
-        self.register_buffer("gain", 1 / (255 * torch.tensor(std)[:, None, None]))
+        self.register_buffer("mean", 255 * torch.tensor(mean))
+        self.register_buffer("gain", 1 / (255 * torch.tensor(std)))
 
     def forward(self, image: Tensor) -> Tensor:
-        return (image.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.gain
+        # Constants as long as a row let ONNX Runtime work in vectors, not on 3 values at a time.
+        mean, gain = (constant.repeat(image.shape[2], 1) for constant in (self.mean, self.gain))
+        return ((image.to(mean.dtype) - mean) * gain).permute(0, 3, 1, 2)
 
 
 class Backbone(nn.Module):

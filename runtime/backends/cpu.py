@@ -26,7 +26,7 @@ class CpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
         self.stages = bundle.variant(self.variant).stages
-        self.batch_size = options.batch_size or 8
+        self.batch_size = options.batch_size or min(max(2 * usable_cores(), 8), 32)
         self._sessions = {name: open_session(bundle.read(stage.file)) for name, stage in self.stages.items()}
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
