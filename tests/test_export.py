@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -21,7 +22,7 @@ from edge.models.lowering import lower_stages, run_stage
 from edge.runtime.backends.cpu import open_session
 from edge.runtime.images import model_pixels
 from edge.runtime.probe import relative_error
-from tests.conftest import TINY
+from tests.conftest import HAS_GPU, TINY
 
 
 @pytest.fixture
@@ -125,7 +126,7 @@ def test_the_report_gives_each_layer_and_says_what_was_not_checked(bundle, check
     assert all(layer in report for layer in load_checkpoint(checkpoint).plan.targets["gpu"].sensitivity)
 
 
-def test_layers_go_back_to_float_until_the_budget_holds(export, data, tmp_path, monkeypatch):
+def test_layers_go_back_to_float_until_the_budget_holds(cli, export, data, tmp_path, monkeypatch):
     from edge import quantize
     from edge.calibration.observers import Range
 
@@ -136,13 +137,12 @@ def test_layers_go_back_to_float_until_the_budget_holds(export, data, tmp_path, 
 
     observe = quantize.observe
     monkeypatch.setattr(quantize, "observe", observe_badly)
-    assert (
-        export("--int8", "--target", "cpu", "--calib", data / "train", "--data", data / "test.csv").status
-        == 0
-    )
+    assert export("--int8", "--calib", data / "train", "--data", data / "test.csv").status == 0
     report = (tmp_path / "out/report.html").read_text()
     assert "Returned to FP32 in the cpu variant: encode/backbone.net.conv1.0." in report
-    assert "not checked again" not in report and not (tmp_path / "out/gpu").exists()
+    assert "not checked again" not in report
+    if find_spec("tensorrt_rtx") and not HAS_GPU:
+        assert cli("build", tmp_path / "out", "--max-batch", 1).status == 0
     with edge.load(tmp_path / "out") as vqa:
         assert vqa.answer(data / "test/161.jpg", "What colour is it?").text == "green"
 
@@ -150,7 +150,7 @@ def test_layers_go_back_to_float_until_the_budget_holds(export, data, tmp_path, 
 def test_unlabelled_images_are_judged_by_agreement(export, data, tmp_path):
     result = export("--int8", "--target", "cpu", "--calib", data / "test", "--observer", "percentile")
     assert result.status == 0 and "outputs unchanged" in result.err
-    assert "no labels" in (tmp_path / "out/report.html").read_text()
+    assert "no labels" in (tmp_path / "out/report.html").read_text() and not (tmp_path / "out/gpu").exists()
 
 
 @pytest.mark.parametrize("kind", ["empty", "black", "few", "copies"])

@@ -103,7 +103,7 @@ def test_a_whole_encoder_equals_its_simulation(checkpoint, in_float):
 
 @pytest.mark.parametrize("name", ["encode", "read", "answer"])
 def test_each_stage_compiles_whole_and_three_times_at_most(checkpoint, name, monkeypatch):
-    """Inductor's code generation needs the GPU, so on a CPU this stops at the graph that it would be given."""
+    """Inductor's GPU code needs a GPU, so without one this stops at the graph that it would be given."""
     compile_ = torch.compile
     backend = "inductor" if HAS_GPU else "aot_eager"
     monkeypatch.setattr(

@@ -94,17 +94,22 @@ class Reader(nn.Module):
 class Relations(nn.Module):
     """Pools every pair, triple and quadruple of the best regions, each weighted by its attention."""
 
-    def __init__(self, width: int, count: int) -> None:
+    lead: Tensor
+
+    def __init__(self, width: int, count: int, regions: int) -> None:
         super().__init__()
+        # Each backend orders ties in its own way, so earlier regions get a slight lead.
+        self.register_buffer("lead", torch.arange(regions, 0, -1, dtype=torch.int32), persistent=False)
         self.count, inner = count, width // 4
         self.slots = nn.Linear(width, SLOTS * inner, bias=False)
         self.bias = nn.Linear(width, len(SCALES) * inner)
         self.pool = RelationPooling(count)
         self.out = nn.Linear(len(SCALES) * inner, width)
 
-    def forward(self, regions: Tensor, attention: Tensor, question: Tensor) -> Tensor:
-        weights, best = attention.topk(self.count)
-        chosen = regions.gather(1, best[..., None].expand(-1, -1, regions.shape[2])) * weights[..., None]
+    def forward(self, regions: Tensor, scores: Tensor, attention: Tensor, question: Tensor) -> Tensor:
+        best = (scores.float() + 1e-5 * self.lead.float()).topk(self.count).indices
+        chosen = regions.gather(1, best[..., None].expand(-1, -1, regions.shape[2]))
+        chosen = chosen * attention.gather(1, best)[..., None]
         projections = self.slots(chosen).unflatten(2, (SLOTS, -1))
         return self.out(
             self.pool(projections, self.bias(question).unflatten(1, (len(SCALES), -1))).flatten(1)
@@ -124,7 +129,9 @@ class Answerer(nn.Module):
         self.place = nn.Linear(4, width, bias=False)
         self.region_key, self.question_key = nn.Linear(width, width // 4), nn.Linear(width, width // 4)
         self.relevance = nn.Linear(width // 4, 1, bias=False)
-        self.relations = Relations(width, settings.top_regions) if settings.top_regions else None
+        self.relations = (
+            Relations(width, settings.top_regions, len(corners)) if settings.top_regions else None
+        )
         self.visual, self.gate, self.language = (nn.Linear(width, width) for _ in range(3))
         self.classify = nn.Linear(width, labels)
         self.feature_dropout, self.dropout = nn.Dropout(0.3), nn.Dropout(0.4)
@@ -148,10 +155,11 @@ class Answerer(nn.Module):
             regions = regions * self.feature_dropout(torch.ones_like(regions[:, :1]))
         regions = regions + self.place(self.boxes)
         joint = self.region_key(regions).relu() * self.question_key(question).relu()[:, None]
-        attention = self.relevance(joint).flatten(1).softmax(1)
+        scores = self.relevance(joint).flatten(1)
+        attention = scores.softmax(1)
         evidence = self.visual((attention[:, None] @ regions).flatten(1))
         if self.relations:
-            evidence = evidence + self.relations(regions, attention, question)
+            evidence = evidence + self.relations(regions, scores, attention, question)
         return self.dropout(evidence) * self.gate(question).sigmoid()
 
 
