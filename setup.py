@@ -1,8 +1,28 @@
-"""Maps the top-level source folders into the `edge` package. The rest is in pyproject.toml."""
+"""Maps the top-level source folders into `edge`, and builds the CUDA kernels where there is an nvcc."""
 
-from setuptools import find_packages, setup
+import runpy
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 MAPPED = ("calibration", "cpp_ext", "export", "runtime")
+kernels = runpy.run_path("cpp_ext/build.py")
+
+
+class BuildKernels(build_ext):
+    """The kernels are a plain shared library, tied to no Python or torch version."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split(".")).with_name(kernels["library_name"]()))
+
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            kernels["compile_library"](Path(self.get_ext_fullpath(ext.name)))
+        except kernels["KernelError"] as error:
+            raise CompileError(str(error)) from error  # The extension is optional, so this is a warning.
+
 
 packages = set(find_packages(include=["edge", "edge.*"]))
 for folder in MAPPED:
@@ -11,5 +31,12 @@ for folder in MAPPED:
 setup(
     packages=sorted(packages),
     package_dir={"edge": "edge"} | {f"edge.{folder}": folder for folder in MAPPED},
-    package_data={"edge": ["py.typed"], "edge.export": ["*.html"], "edge.models": ["starters/*/*"]},
+    package_data={
+        "edge": ["py.typed"],
+        "edge.cpp_ext": ["csrc/*.*", "csrc/*/*"],
+        "edge.export": ["*.html"],
+        "edge.models": ["starters/*/*"],
+    },
+    ext_modules=[Extension("edge.cpp_ext.kernels", [], optional=True)] if kernels["find_nvcc"]() else [],
+    cmdclass={"build_ext": BuildKernels},
 )

@@ -29,7 +29,7 @@ def watch(graph: fx.GraphModule, inputs: Inputs, visit: Callable[[str, Seen], No
             visit(target, seen)
             return seen["output"]
 
-    outputs = Watcher(graph).run(*inputs)
+    outputs = Watcher(graph).run(*(x.detach() for x in inputs))
     return [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.is_floating_point()]
 
 

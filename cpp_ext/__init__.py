@@ -1,1 +1,1 @@
-"""Operators that are particular to our models."""
+"""CUDA C++ kernels behind a C interface. `library` calls them with no torch, and `ops` from PyTorch."""

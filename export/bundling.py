@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,9 @@ import onnx
 import torch
 
 from edge.calibration.int8 import TARGETS
-from edge.export.graphs import check_parity, to_onnx
+from edge.export.cutting import cut
+from edge.export.functions import to_onnx_with_functions
+from edge.export.graphs import check_parity
 from edge.export.report import render_report
 from edge.export.rules import violations
 from edge.models.checkpoint import Checkpoint, vocabulary_files
@@ -84,14 +86,18 @@ def _export_variant(
             # may differ from each other by as much as each differs from float.
             noise = relative_error(expected, run_stage(model.stages()[name], inputs))
             tolerance = min(tolerance + 2 * noise, _MAX_TOLERANCE)
-        graph, file = to_onnx(stage), f"{target}/{name}.onnx"
-        if target == "gpu" and (faults := violations(graph)):
-            raise EdgeError(f"{file} breaks {len(faults)} of TensorRT's rules; the first: {faults[0]}")
+        (graph, calls), file = to_onnx_with_functions(stage), f"{target}/{name}.onnx"
         files[file] = graph.SerializeToString()
         parity[name] = check_parity(file, files[file], stage, references[name], tolerance, target == "gpu")
-        specs[name] = StageSpec(
-            file, _specs(graph.graph.input, inputs), _specs(graph.graph.output, expected), tolerance
-        )
+        ports = _specs(graph.graph.input, inputs), _specs(graph.graph.output, expected)
+        specs[name] = StageSpec(file, *ports, tolerance)
+        if target == "gpu":
+            if faults := violations(graph):
+                raise EdgeError(f"{file} breaks {len(faults)} of TensorRT's rules; the first: {faults[0]}")
+            if calls:
+                steps, pieces = cut(graph, calls, stage, f"{target}/{name}")
+                specs[name] = replace(specs[name], cut=steps)
+                files |= {path: piece.SerializeToString() for path, piece in pieces.items()}
         probe[name] = inputs, expected
     files[f"{target}/probe.npz"] = pack_probe(probe)
     precision = "int8" if plan else f"fp{TARGETS[target].dtype.itemsize * 8}"

@@ -56,6 +56,8 @@ def to_onnx(stage: Stage) -> onnx.ModelProto:
         )
     assert program is not None
     graph = simplify(program.model_proto) if (simplify := _simplifier()) else program.model_proto
+    if fixed := [value.name for value in graph.graph.input if value.type.tensor_type.shape.dim[0].dim_value]:
+        raise EdgeError(f"the model's code fixes the batch size of {fixed[0]}; use x.shape[0], not len(x)")
     _strip_metadata(graph)
     return graph
 

@@ -25,9 +25,10 @@ def violations(model: onnx.ModelProto) -> list[str]:
     rules = _Rules(model.graph)
     opset = next(entry.version for entry in model.opset_import if entry.domain == "")
     found = [] if opset in (19, 20) else [f"opset {opset} is not 19 or 20"]
-    return found + [
-        f"{node.op_type} {node.name}: {fault}" for node in model.graph.node for fault in rules.of(node)
-    ]
+    defined = {(function.domain, function.name) for function in model.functions}
+    nodes = [node for node in model.graph.node if (node.domain, node.op_type) not in defined]
+    nodes += [node for function in model.functions for node in function.node]
+    return found + [f"{node.op_type} {node.name}: {fault}" for node in nodes for fault in rules.of(node)]
 
 
 class _Rules:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -25,12 +25,33 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class StageSpec:
+class GraphSpec:
     file: str
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    operator: str
+    inputs: list[str]
+    outputs: dict[str, TensorSpec]
+    attributes: dict[str, float]
+
+
+Cut = list[GraphSpec | KernelSpec]
+
+
+@dataclass(frozen=True)
+class StageSpec(GraphSpec):
     tolerance: float
     """The largest relative error that the stage may show on the probe."""
+    cut: Cut = field(default_factory=list)
+    """If it uses our operators: the same work as a run of graphs and kernels, joined by tensor names."""
+
+    @property
+    def pieces(self) -> list[GraphSpec]:
+        return [step for step in self.cut if isinstance(step, GraphSpec)]
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,10 @@ class Variant:
     precision: str
     stages: dict[str, StageSpec]
     probe: str
+
+    @property
+    def graphs(self) -> list[GraphSpec]:
+        return [graph for stage in self.stages.values() for graph in (stage, *stage.pieces)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +108,7 @@ class Bundle:
             if PurePosixPath(name).parts[0] != TORCH or (self.path / TORCH).exists():
                 self._locate(name)
         for variant in self.manifest.variants.values():
-            for name in (variant.probe, *(stage.file for stage in variant.stages.values())):
+            for name in (variant.probe, *(graph.file for graph in variant.graphs)):
                 self._locate(name)
 
     def variant(self, name: str) -> Variant:
@@ -143,12 +168,18 @@ def _parse(document: dict[str, Any]) -> Manifest:
     def tensors(specs: dict[str, Any]) -> dict[str, TensorSpec]:
         return {name: TensorSpec(spec["dtype"], tuple(spec["shape"])) for name, spec in specs.items()}
 
+    def step(spec: dict[str, Any]) -> GraphSpec | KernelSpec:
+        if "file" in spec:
+            return GraphSpec(spec["file"], tensors(spec["inputs"]), tensors(spec["outputs"]))
+        return KernelSpec(spec["operator"], spec["inputs"], tensors(spec["outputs"]), spec["attributes"])
+
     def stage(spec: dict[str, Any]) -> StageSpec:
-        return StageSpec(spec["file"], tensors(spec["inputs"]), tensors(spec["outputs"]), spec["tolerance"])
+        ports = tensors(spec["inputs"]), tensors(spec["outputs"])
+        return StageSpec(spec["file"], *ports, spec["tolerance"], [step(entry) for entry in spec["cut"]])
 
     variants = {
         name: Variant(spec["precision"], {key: stage(s) for key, s in spec["stages"].items()}, spec["probe"])
         for name, spec in document["variants"].items()
     }
-    plain = {field: document[field] for field in ("task", "model", "settings", "random_weights")}
+    plain = {key: document[key] for key in ("task", "model", "settings", "random_weights")}
     return Manifest(**plain, preprocessing=Preprocessing(**document["preprocessing"]), variants=variants)

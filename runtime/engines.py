@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import default_batch_size
-from edge.runtime.bundle import ENGINES, Bundle, StageSpec
+from edge.runtime.bundle import ENGINES, Bundle, GraphSpec
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.folders import cache_folder, write_file
 from edge.runtime.gpu import Gpu
@@ -63,14 +63,14 @@ def is_rtx() -> bool:
     return tensorrt().__name__ == "tensorrt_rtx"
 
 
-def build_engine(graph: bytes, stage: StageSpec, limits: Limits, portable: bool) -> bytes:
+def build_engine(graph: bytes, spec: GraphSpec, limits: Limits, portable: bool) -> bytes:
     """Precision comes from the graph alone, in a strongly typed network."""
     trt = tensorrt()
     builder = trt.Builder(logger())
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger())
     if not parser.parse(graph):
-        raise EdgeError(f"TensorRT cannot parse {stage.file}: {parser.get_error(0)}")
+        raise EdgeError(f"TensorRT cannot parse {spec.file}: {parser.get_error(0)}")
     config = builder.create_builder_config()
     if limits.workspace_mib:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, limits.workspace_mib << 20)
@@ -81,12 +81,12 @@ def build_engine(graph: bytes, stage: StageSpec, limits: Limits, portable: bool)
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
     for rows in limits.profiles:
         profile = builder.create_optimization_profile()
-        for name, spec in stage.inputs.items():
-            profile.set_shape(name, (1, *spec.shape), (rows, *spec.shape), (rows, *spec.shape))
+        for name, tensor in spec.inputs.items():
+            profile.set_shape(name, (1, *tensor.shape), (rows, *tensor.shape), (rows, *tensor.shape))
         config.add_optimization_profile(profile)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
-        raise EdgeError(f"TensorRT cannot build {stage.file}; try `edge build` with a smaller --max-batch")
+        raise EdgeError(f"TensorRT cannot build {spec.file}; try `edge build` with a smaller --max-batch")
     return bytes(plan)
 
 
@@ -95,11 +95,11 @@ class EngineCache:
 
     def __init__(self, bundle: Bundle, gpu: Gpu | None) -> None:
         self._bundle, self._gpu = bundle, gpu
-        self._stages = bundle.variant("gpu").stages
+        self._graphs = bundle.variant("gpu").graphs
         self._portable = is_rtx() and (gpu is None or gpu.capability in _RTX_CAPABILITIES)
         if gpu is None and not self._portable:
             raise UnavailableError("TensorRT needs an NVIDIA GPU to build engines")
-        graphs = _digest("".join(bundle.digest(stage.file) for stage in self._stages.values()).encode())
+        graphs = _digest("".join(bundle.digest(spec.file) for spec in self._graphs).encode())
         self._folders = (bundle.path / ENGINES, cache_folder(ENGINES) / graphs[:16])
 
     def limits(self) -> Limits:
@@ -110,42 +110,41 @@ class EngineCache:
         return Limits(default_batch_size(self._gpu))
 
     def build_all(self, limits: Limits) -> Path:
-        """Builds every stage, and makes `limits` the default for later loads. Returns the engines' folder."""
+        """Builds every graph, and makes `limits` the default for later loads. Returns the engines' folder."""
         folder = self._writable_folder()
         if folder is None:
             raise EdgeError("there is no place to keep engines; set EDGE_CACHE to a writable folder")
-        for stage in self._stages:
-            self.plan(stage, limits)
+        for spec in self._graphs:
+            self.plan(spec, limits)
         write_file(folder / _LIMITS, json.dumps(asdict(limits)).encode())
         return folder
 
-    def plan(self, stage: str, limits: Limits, rejected: bytes | None = None) -> bytes:
-        """A stage's serialized engine, built unless a whole one other than `rejected` is cached."""
-        name = self._file_name(stage, limits)
+    def plan(self, spec: GraphSpec, limits: Limits, rejected: bytes | None = None) -> bytes:
+        """A graph's serialized engine, built unless a whole one other than `rejected` is cached."""
+        name = self._file_name(spec, limits)
         if plan := self._find(name, rejected):
             return plan
         folder = self._writable_folder()
         if folder is None:
             log.warning("engines cannot be kept; set EDGE_CACHE to a writable folder")
-            return self._build(stage, limits)
+            return self._build(spec, limits)
         with FileLock(folder / ".lock"):
             if plan := self._find(name, rejected):  # Another process built it while this one waited.
                 return plan
-            plan = self._build(stage, limits)
+            plan = self._build(spec, limits)
             write_file(folder / name, plan)
             write_file(folder / f"{name}.sha256", _digest(plan).encode())
         return plan
 
-    def _build(self, stage: str, limits: Limits) -> bytes:
-        log.info("building the %s engine for batches up to %d", stage, limits.max_batch)
-        spec = self._stages[stage]
+    def _build(self, spec: GraphSpec, limits: Limits) -> bytes:
+        log.info("building the engine of %s for batches up to %d", spec.file, limits.max_batch)
         return build_engine(self._bundle.read(spec.file), spec, limits, self._portable)
 
-    def _file_name(self, stage: str, limits: Limits) -> str:
+    def _file_name(self, spec: GraphSpec, limits: Limits) -> str:
         target = "rtx" if self._portable or not self._gpu else (self._gpu.name, self._gpu.capability)
         library = tensorrt().__name__, tensorrt().__version__
-        key = json.dumps([self._bundle.digest(self._stages[stage].file), asdict(limits), library, target])
-        return f"{Path(self._stages[stage].file).stem}-{_digest(key.encode())[:16]}.engine"
+        key = json.dumps([self._bundle.digest(spec.file), asdict(limits), library, target])
+        return f"{Path(spec.file).stem}-{_digest(key.encode())[:16]}.engine"
 
     def _find(self, name: str, rejected: bytes | None) -> bytes | None:
         for folder in self._folders:

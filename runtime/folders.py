@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from edge.cpp_ext.build import cache_root
 from edge.runtime.errors import EdgeError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -14,8 +15,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 def cache_folder(kind: str) -> Path:
     """Where results that can be made again are kept. The folder may not exist yet."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "edge")  # noqa: PTH111
-    return Path(os.environ.get("EDGE_CACHE") or default) / kind
+    return cache_root() / kind
 
 
 def write_file(path: Path, data: bytes) -> None:

@@ -106,8 +106,11 @@ class Gpu:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(0, shape, np.dtype(dtype))
         pointer = self._own(call("cuMemAlloc", max(array.nbytes, 1)), "cuMemFree")
-        call("cuMemsetD8Async", pointer, 0, array.nbytes, self.stream)
-        return replace(array, pointer=int(pointer))
+        return self.clear(replace(array, pointer=int(pointer)))
+
+    def clear(self, array: DeviceArray) -> DeviceArray:
+        call("cuMemsetD8Async", array.pointer, 0, array.nbytes, self.stream)
+        return array
 
     def pinned(self, like: DeviceArray) -> np.ndarray:
         """Host memory that the GPU copies from without stopping the caller."""

@@ -25,10 +25,12 @@ def load(
     device: int = 0,
     batch_size: int | None = None,
     feed: str = "auto",
+    kernels: bool = True,
 ) -> VqaPipeline:
     """Opens a bundle on the named backend, or on the first that answers the bundle's probe correctly.
 
-    `device` is the GPU's index. `feed` is `auto`, `dali` or `host`.
+    `device` is the GPU's index. `feed` is `auto`, `dali` or `host`. Without `kernels`, a GPU backend never
+    tries the C++ kernels.
     """
     bundle = Bundle(path)
     manifest = bundle.manifest
@@ -40,7 +42,7 @@ def load(
         log.warning("%s has random weights: it is for timing, and its answers mean nothing", path)
     tokenizer = Tokenizer.from_buffer(bundle.read(TOKENIZER))
     labels = json.loads(bundle.read(LABELS))
-    runner = open_backend(bundle, backend, Options(device, batch_size))
+    runner = open_backend(bundle, backend, Options(device, batch_size, kernels))
     try:
         images = open_feed(feed, manifest.preprocessing.image_size, runner.batch_size, runner.device)
     except BaseException:

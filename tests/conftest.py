@@ -4,13 +4,18 @@ import csv
 import json
 import os
 import shutil
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from PIL import Image
+
+from edge.cpp_ext.build import SOURCES, cached_library, compile_library
+from edge.cpp_ext.library import Library, load_library
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -79,6 +84,32 @@ def _logging_as_in_a_library():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["EDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def emulated_library(tmp_path_factory):
+    """The C++ kernels, compiled for the CPU with the emulator in place of CUDA."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    target = tmp_path_factory.mktemp("emulated") / "kernels.so"
+    options = [
+        "-std=c++17",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-fno-strict-aliasing",
+        f"-I{Path(__file__).parent / 'emulator'}",
+    ]
+    options += os.environ.get("EMULATOR_FLAGS", "").split()
+    subprocess.run(["g++", *options, "-x", "c++", SOURCES / "edge_kernels.cu", "-o", target], check=True)
+    return Library(target)
+
+
+@pytest.fixture(scope="session")
+def gpu_library():
+    major, minor = torch.cuda.get_device_capability()
+    compile_library(cached_library(), [10 * major + minor])
+    return load_library()
 
 
 @pytest.fixture(scope="session")

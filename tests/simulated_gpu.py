@@ -8,12 +8,14 @@ import ctypes
 import itertools
 import threading
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import tensorrt_rtx
 from cuda.bindings import driver as real
 
 from edge.runtime import engines, gpu
+from edge.runtime.backends import racing
 from edge.runtime.backends import tensorrt as backend
 from edge.runtime.backends.cpu import open_session
 
@@ -43,6 +45,9 @@ class Driver:
             return real.CUresult.CUDA_SUCCESS, self._perform(name, *arguments)
 
         return function
+
+    def enqueue(self, work):
+        work() if self.recording is None else self.recording.append(work)
 
     @property
     def contexts(self):
@@ -101,8 +106,15 @@ class _Like:
         assert all(hasattr(real, name) for name in vars(cls) if not name.startswith("_"))
 
 
-def install(monkeypatch):
+def install(monkeypatch, library):
+    """`library` is the C++ kernels, compiled for the CPU."""
     driver = Driver()
+
+    class Kernels:
+        def __getattr__(self, name):
+            return lambda *inputs, **options: driver.enqueue(
+                partial(getattr(library, name), *inputs, **options)
+            )
 
     class Context(_Like, real=tensorrt_rtx.IExecutionContext):
         def __init__(self, session):
@@ -124,7 +136,7 @@ def install(monkeypatch):
             assert driver.live[pointer].nbytes >= size
 
         def execute_async_v3(self, stream):
-            self._execute() if driver.recording is None else driver.recording.append(self._execute)
+            driver.enqueue(self._execute)
             return True
 
         def _execute(self):
@@ -164,7 +176,7 @@ def install(monkeypatch):
     monkeypatch.setattr(tensorrt_rtx, "Runtime", Runtime)
     for module in (engines, backend):
         monkeypatch.setattr(module, "tensorrt", lambda: tensorrt_rtx)
-    monkeypatch.setattr(
-        engines.EngineCache, "plan", lambda self, stage, limits: self._bundle.read(f"gpu/{stage}.onnx")
-    )
+    monkeypatch.setattr(engines.EngineCache, "plan", lambda self, spec, limits: self._bundle.read(spec.file))
+    for module in (backend, racing):
+        monkeypatch.setattr(module, "load_library", Kernels)
     return driver

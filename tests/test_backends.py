@@ -1,7 +1,9 @@
 """What every backend must do, through the pipeline that users call."""
 
+import ctypes
 import gc
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +12,9 @@ import pytest
 import torch
 
 import edge
+from edge.cpp_ext import library
 from edge.runtime import read_image
+from edge.runtime.backends import graphs
 from tests.conftest import COLOURS, HAS_GPU
 
 COLOUR, RED = "What colour is it?", "Is it red?"
@@ -18,12 +22,12 @@ LONG = "tell me is it " * 10 + COLOUR
 
 
 @pytest.fixture
-def driver(monkeypatch):
+def driver(monkeypatch, request):
     if HAS_GPU:
         pytest.skip("this machine has a real GPU")
     from tests import simulated_gpu
 
-    return simulated_gpu.install(monkeypatch)
+    return simulated_gpu.install(monkeypatch, request.getfixturevalue("emulated_library"))
 
 
 @pytest.fixture(
@@ -139,9 +143,68 @@ def test_graphs_are_captured_once_and_all_is_freed(bundle, photos, driver):
     with edge.load(bundle, backend="tensorrt", batch_size=8, feed="host") as vqa:
         for count in [*range(1, 9)] * 2:
             vqa.answer(photos[:count], COLOUR)
-        assert driver.calls.count("cuGraphInstantiate") == 3 * len([1, 2, 4, 8])
+        assert driver.calls.count("cuGraphInstantiate") == len(
+            ["encode", "read", "answer", "answer, cut"]
+        ) * len([1, 2, 4, 8])
         assert not driver.contexts
     assert not driver.live
+
+
+@pytest.mark.parametrize("times", [(2.0, 1.0), (1.0, 2.0)])
+def test_the_faster_form_of_a_stage_is_kept(bundle, photos, driver, emulated_library, monkeypatch, times):
+    race, pool, launches = graphs.race, emulated_library.relation_pooling, []
+    monkeypatch.setattr(graphs, "race", lambda *arguments: race(*arguments) and times)
+    monkeypatch.setattr(emulated_library, "relation_pooling", lambda *a, **k: launches.append(pool(*a, **k)))
+    with edge.load(bundle, backend="tensorrt", batch_size=4, feed="host") as vqa:
+        for _ in range(2):
+            launches.clear()
+            assert [answer.text for answer in vqa.answer(photos[:4], COLOUR)] == [*COLOURS]
+        assert len(launches) == (times[1] < times[0])
+        assert [(race.stage, race.batch) for race in vqa.backend.races] == [("answer", 1), ("answer", 4)]
+
+
+def test_a_kernel_that_is_wrong_is_never_used(bundle, photos, driver, emulated_library, monkeypatch, caplog):
+    def spoil(*inputs, out, stream):
+        ctypes.memset(out.pointer, 0x50, 2 * math.prod(out.shape))
+
+    monkeypatch.setattr(emulated_library, "relation_pooling", spoil)
+    with edge.load(bundle, backend="tensorrt", feed="host") as vqa:
+        assert vqa.answer(photos[1], COLOUR).text == "green" and not vqa.backend.races
+    assert "not using the C++ kernels: their result differs" in caplog.text
+
+
+def test_bench_reports_the_kernels_or_their_absence(cli, bundle, driver, monkeypatch):
+    command = [
+        "bench",
+        bundle,
+        "--backend",
+        "tensorrt",
+        "--feed",
+        "host",
+        "--batch-size",
+        2,
+        "--seconds",
+        0.01,
+        "--json",
+    ]
+    (result,) = cli(*command, "--peer", "none").lines
+    assert [race["stage"] for race in result["kernels"]] == ["answer"] and not result["skipped"]
+    monkeypatch.setattr("edge.runtime.backends.racing.load_library", library.load_library.__wrapped__)
+    monkeypatch.setattr(library, "library_name", lambda: "absent.so")
+    (result,) = cli(*command, "--peer", "tensorrt-fp16").lines
+    assert result["skipped"] == {
+        "C++ kernels": "the CUDA kernels are not built; run `python -m edge.cpp_ext build`"
+    }
+    assert {row["system"] for row in result["rows"]} == {"edge", "tensorrt-fp16"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tensorrt", "cuda"])
+def test_the_kernels_agree_with_the_plain_graph_on_a_gpu(float_bundle, gpu_library, name):
+    if name == "tensorrt":
+        _skip_unless_tensorrt_runs("float_bundle")
+    with edge.load(float_bundle, backend=name, feed="host") as vqa:
+        assert vqa.backend.races, vqa.backend.why_no_kernels
 
 
 def test_a_strided_gpu_array_is_waited_for_and_read(driver):

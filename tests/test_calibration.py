@@ -31,7 +31,7 @@ def network(name="test_resnet"):
 
 
 def error(found, expected):
-    return float((found.detach() - expected).norm() / expected.norm())
+    return float((found - expected).norm() / expected.norm())
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +111,7 @@ def test_balancing_rescues_channels_of_very_different_sizes():
     second.weight.data /= sizes
     module, x = nn.Sequential(first, nn.ReLU(), second).requires_grad_(False), torch.randn(8, 3, 16, 16)
     assert error(lower(module, SIMULATED["gpu"], observe(module, [(x,)]))(x), module(x)) < 0.03
+    assert not x.requires_grad
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -16,6 +16,10 @@ pytestmark = pytest.mark.skipif(HAS_GPU, reason="with a GPU, the backend's tests
 SMALL = Limits(1)
 
 
+def answer(folder):
+    return Bundle(folder).variant("gpu").stages["answer"]
+
+
 @pytest.fixture
 def builds(monkeypatch):
     built, build = [], engines.build_engine
@@ -31,20 +35,22 @@ def test_every_stage_builds_and_the_limits_are_kept(request, cli, kind):
         "encode",
         "read",
         "answer",
+        "answer.0",
+        "answer.1",
     }
     assert EngineCache(Bundle(folder), None).limits() == Limits(4, 256)
 
 
 def test_an_engine_is_built_again_only_when_it_is_cut_or_stale(bundle_copy, builds, monkeypatch):
     cache = EngineCache(Bundle(bundle_copy), None)
-    plan = cache.plan("answer", SMALL)
-    assert cache.plan("answer", SMALL) == plan and len(builds) == 1
+    plan = cache.plan(answer(bundle_copy), SMALL)
+    assert cache.plan(answer(bundle_copy), SMALL) == plan and len(builds) == 1
     (path,) = bundle_copy.glob("engines/*.engine")
     path.write_bytes(plan[:-100])
-    assert cache.plan("answer", SMALL) == path.read_bytes() != plan[:-100] and len(builds) == 2
+    assert cache.plan(answer(bundle_copy), SMALL) == path.read_bytes() != plan[:-100] and len(builds) == 2
     monkeypatch.setattr(engines.tensorrt(), "__version__", "99.0")
-    cache.plan("answer", SMALL)
-    cache.plan("answer", Limits(2))
+    cache.plan(answer(bundle_copy), SMALL)
+    cache.plan(answer(bundle_copy), Limits(2))
     assert len(builds) == 4
 
 
@@ -52,7 +58,7 @@ def test_a_bundle_that_cannot_be_written_uses_the_users_cache(bundle_copy, build
     monkeypatch.setenv("EDGE_CACHE", str(tmp_path / "cache"))
     (bundle_copy / "engines").touch()  # Unlike permissions, this stops root too.
     for _ in range(2):
-        EngineCache(Bundle(bundle_copy), None).plan("answer", SMALL)
+        EngineCache(Bundle(bundle_copy), None).plan(answer(bundle_copy), SMALL)
     assert len(builds) == len(list(tmp_path.glob("cache/engines/*/*.engine"))) == 1
 
 
@@ -60,4 +66,4 @@ def test_two_processes_build_each_engine_once(bundle_copy):
     command = [sys.executable, "-m", "edge", "build", bundle_copy, "--max-batch", "1"]
     processes = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(2)]
     logs = "".join(process.communicate()[1] for process in processes)
-    assert [process.returncode for process in processes] == [0, 0] and logs.count("building the") == 3
+    assert [process.returncode for process in processes] == [0, 0] and logs.count("building the") == 5

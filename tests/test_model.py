@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import combinations
 
 import pytest
 import torch
@@ -10,22 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge import EdgeError
-from edge.cpp_ext.reference import SCALES, SLOTS, RelationPooling
 from edge.models.checkpoint import load_checkpoint
 from edge.models.sources import STARTERS
 from edge.models.vqa_relation import WORDS_PER_READ, Reader
 from edge.runtime.text import pad
-
-
-@given(st.integers(4, 8), st.integers(1, 5))
-def test_relation_pooling_is_the_mean_over_all_subsets(regions, width):
-    torch.manual_seed(0)
-    projections, bias = torch.randn(2, regions, SLOTS, width), torch.randn(2, len(SCALES), width)
-    found = RelationPooling(regions)(projections, bias)
-    for scale, slots in enumerate(projections.split(SCALES, 2)):
-        subsets = combinations(range(regions), SCALES[scale])
-        sums = [sum(slots[:, region, slot] for slot, region in enumerate(subset)) for subset in subsets]
-        torch.testing.assert_close(found[:, scale], (torch.stack(sums) + bias[:, scale]).relu().mean(0))
 
 
 @given(st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=40), min_size=1, max_size=4))

@@ -9,22 +9,25 @@ from pathlib import Path
 
 import pytest
 
+from edge.cpp_ext.build import find_nvcc
+
 ROOT = Path(__file__).parents[1]
 EXPORT_ONLY = ["torch", "timm", "onnx", "onnxsim", "safetensors", "triton", "jinja2"]
+
+
+def build_wheel(folder, **variables):
+    litter = [".*", "__pycache__", "*.egg-info", "*.so", "build", "bundles", "checkpoints", "results"]
+    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=shutil.ignore_patterns(*litter))
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
+    return zipfile.ZipFile(next(source.glob("dist/*.whl")))
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """The wheel, built from a copy of the sources and unpacked outside the checkout."""
     folder = tmp_path_factory.mktemp("wheel")
-    litter = shutil.ignore_patterns(
-        ".*", "__pycache__", "*.egg-info", "build", "bundles", "checkpoints", "results"
-    )
-    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=litter)
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
-    )
-    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(folder / "site")
+    build_wheel(folder).extractall(folder / "site")
     return folder / "site"
 
 
@@ -42,6 +45,24 @@ def without(modules, site, *arguments):
 def test_the_wheel_has_one_top_level_package(site):
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["edge"]
     assert python(site, "-c", "import edge.runtime as r; print(r.__file__)").stdout.startswith(str(site))
+
+
+def test_the_wheel_has_the_kernels_if_there_is_an_nvcc_and_always_their_sources(site):
+    assert (site / "edge/cpp_ext/csrc/platform/device.cuh").exists()
+    result = python(
+        site, "-c", "from edge.cpp_ext.library import load_library; load_library()", EDGE_CACHE=str(site)
+    )
+    assert (result.returncode == 0) == bool(find_nvcc()), result.stderr
+
+
+@pytest.mark.parametrize("nvcc", [None, "#!/bin/sh\nexit 1"])
+def test_the_wheel_builds_with_no_nvcc_or_a_broken_one(tmp_path, nvcc):
+    if nvcc:
+        (tmp_path / "bin").mkdir()
+        (tmp_path / "bin/nvcc").write_text(nvcc)
+        (tmp_path / "bin/nvcc").chmod(0o755)
+    names = build_wheel(tmp_path, CUDA_HOME=str(tmp_path)).namelist()
+    assert "edge/cpp_ext/csrc/edge_kernels.cu" in names and not any(name.endswith(".so") for name in names)
 
 
 def test_help_loads_no_heavy_library(site):

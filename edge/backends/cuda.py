@@ -1,17 +1,19 @@
 """The `cuda` backend: the model's own modules with INT8 kernels, compiled, and replayed from CUDA graphs."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from edge.backends.kernel_layers import use_kernels
+from edge.cpp_ext.modules import kernel_modules
 from edge.models.base import as_tuple
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages
 from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import Buffers, GraphBackend, default_batch_size
+from edge.runtime.backends.racing import Replay
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, UnavailableError
 
@@ -19,14 +21,16 @@ log = logging.getLogger(__name__)
 
 
 class CompiledStage:
-    """A stage that writes into given tensors. Each size of batch shares one of three compilations."""
+    """A stage that writes into given tensors. Each of its forms is compiled three times at most."""
 
     def __init__(self, module: nn.Module, batch_size: int) -> None:
-        self._batch_size = batch_size
+        self._batch_size, self._switches = batch_size, list(kernel_modules(module).values())
         self._compiled = torch.compile(module, dynamic=False)
 
     @torch.no_grad()
-    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], kernels: bool) -> None:
+        for part in self._switches:
+            part.use_kernel = kernels
         if len(inputs[0]) not in (1, self._batch_size):
             for tensor in inputs:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -60,17 +64,20 @@ class CudaBackend(GraphBackend):
                 self._compiled[name] = CompiledStage(use_kernels(stage.module).to(self._device), batch_size)
         return batch_size
 
-    def _record(self, stage: str, inputs: Buffers, outputs: Buffers) -> Callable[[], None]:
+    def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            views = [
-                [torch.as_tensor(b, device=self._device) for b in side.values()] for side in (inputs, outputs)
-            ]
-            log.info("preparing %s for a batch of %d", stage, len(views[0][0]))
+        # Every pipeline in the process counts against this limit, past which PyTorch stops compiling.
+        limit = torch._dynamo.config.patch(recompile_limit=64)
+        with limit, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            sources, targets = (
+                [torch.as_tensor(buffer, device=self._device) for buffer in side.values()]
+                for side in (inputs, outputs)
+            )
+            log.info("preparing %s for a batch of %d", stage, len(sources[0]))
             for _ in range(2):  # Compiling, tuning and cuBLAS's first allocations cannot be captured.
-                self._compiled[stage](*views)
+                self._compiled[stage](sources, targets, kernels)
             with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
-                self._compiled[stage](*views)
+                self._compiled[stage](sources, targets, kernels)
 
         def replay() -> None:
             with torch.cuda.stream(self._stream):

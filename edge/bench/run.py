@@ -5,7 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -55,14 +55,14 @@ def run_bench(
     known = PEERS[backend.variant]
     if unknown := set(peers or ()) - {*known, "none"}:
         raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
-    rows, skipped = [], {}
+    rows, skipped, races = [], {}, []
     with TemporaryDirectory() as scratch:
         everything = load_workload(data, Path(scratch), bundle.manifest.preprocessing.image_size)
         field = _Peers(bundle, backend.variant, Path(scratch, "float"))
         for batch in batch_sizes or sorted({1, backend.batch_size}):
             with ExitStack() as stack:
                 open_pipeline = partial(_open, stack, {**options, "batch_size": batch})
-                ours = open_pipeline(path, backend.name)
+                ours = open_pipeline(path, backend=backend.name)
                 work = replace(everything, pixels=everything.pixels[np.arange(batch) % everything.batch])
                 systems = {"edge": _warmed(pipeline_steps(ours, work))}
                 for name in (name for name in known if name in (peers or known) and name not in skipped):
@@ -73,7 +73,11 @@ def run_bench(
                         skipped[name] = one_line(error)
                         log.warning("skipping %s: %s", name, skipped[name])
                 rows += _time(systems, batch, seconds)
-    return {**summary, "rows": rows, "skipped": skipped}
+                if isinstance(ours.backend, GraphBackend):
+                    races += [asdict(race) for race in ours.backend.races if race.batch == batch]
+                    if ours.backend.why_no_kernels:
+                        skipped["C++ kernels"] = ours.backend.why_no_kernels
+    return {**summary, "rows": rows, "kernels": races, "skipped": skipped}
 
 
 def print_table(result: dict[str, Any]) -> None:
@@ -90,6 +94,14 @@ def print_table(result: dict[str, Any]) -> None:
         figures = (f"{row['items_per_s']:,.1f}", f"{row['p50_ms']:.2f}", f"{row['p99_ms']:.2f}")
         table.add_row(row["system"], row["scope"], str(row["batch"]), *figures, ratio)
     Console().print(table)
+    for race in result["kernels"]:
+        print(
+            "{stage} at batch {batch}: {plain_us:.0f} us plain, {kernels_us:.0f} us with kernels".format(
+                **race
+            )
+        )
+    for name, cause in result["skipped"].items():
+        print(f"without {name}: {cause}")
 
 
 class _Peers:
@@ -99,13 +111,15 @@ class _Peers:
         self._bundle, self._variant, self._folder = bundle, variant, folder
 
     def steps(
-        self, name: str, ours: VqaPipeline, work: Workload, open_pipeline: Callable[[Path, str], VqaPipeline]
+        self, name: str, ours: VqaPipeline, work: Workload, open_pipeline: Callable[..., VqaPipeline]
     ) -> Steps:
         if name == "onnxruntime-fp32":
-            return pipeline_steps(open_pipeline(self._float_bundle, "cpu"), work)
+            return pipeline_steps(open_pipeline(self._float_bundle, backend="cpu"), work)
         if name == "tensorrt-fp16":
             tensorrt()
-            return bare_engine_steps(open_pipeline(self._float_bundle, "tensorrt"), work)
+            return bare_engine_steps(
+                open_pipeline(self._float_bundle, backend="tensorrt", kernels=False), work
+            )
         from edge.bench.torch_peers import torch_steps
 
         return torch_steps(self._checkpoint.model, name == "torch-compile", ours, work)
@@ -125,9 +139,8 @@ class _Peers:
         return export_bundle(self._checkpoint, self._folder, [self._variant]).path
 
 
-def _open(stack: ExitStack, options: dict[str, Any], folder: Path, backend: str) -> VqaPipeline:
-    options = {**options, "backend": backend}
-    return stack.enter_context(load(folder, **options))
+def _open(stack: ExitStack, options: dict[str, Any], folder: Path, **changes: Any) -> VqaPipeline:
+    return stack.enter_context(load(folder, **options | changes))
 
 
 def _warmed(steps: Steps) -> Steps:

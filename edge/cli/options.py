@@ -14,6 +14,7 @@ Backend = Annotated[str, Option(help="auto, tensorrt, cuda or cpu.")]
 Feed = Annotated[str, Option(help="What decodes images: auto, dali or host.")]
 Device = Annotated[int, Option(help="The GPU's index.")]
 BatchSize = Annotated[int | None, Option(help="The most images in a batch. By default the backend chooses.")]
+Kernels = Annotated[bool, Option(help="On a GPU, use the C++ kernels where they measure faster.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDrop = Annotated[
     float,

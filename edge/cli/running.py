@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from edge import runtime
-from edge.cli.options import AsJson, Backend, BatchSize, BundlePath, Device, Feed
+from edge.cli.options import AsJson, Backend, BatchSize, BundlePath, Device, Feed, Kernels
 from edge.runtime.errors import EdgeError
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ def run(
     manifest: Annotated[Path | None, Option(help="A ROWS file with image and question columns.")] = None,
     backend: Backend = "auto",
     feed: Feed = "auto",
+    kernels: Kernels = True,
     batch_size: BatchSize = None,
     device: Device = 0,
     as_json: AsJson = False,
@@ -33,7 +34,9 @@ def run(
     inputs, question = inputs or [], question or []
     requests = gather_requests(inputs, question, manifest)
     alone = len(inputs) == len(question) == 1 and not manifest and not Path(inputs[0]).is_dir()
-    with runtime.load(bundle, backend=backend, device=device, batch_size=batch_size, feed=feed) as pipeline:
+    with runtime.load(
+        bundle, backend=backend, device=device, batch_size=batch_size, feed=feed, kernels=kernels
+    ) as pipeline:
         if not answer_requests(pipeline, requests, as_json, alone):
             raise Exit(1)
 
@@ -48,6 +51,7 @@ def evaluate(
     ] = False,
     backend: Backend = "auto",
     feed: Feed = "auto",
+    kernels: Kernels = True,
     batch_size: BatchSize = None,
     device: Device = 0,
     as_json: AsJson = False,
@@ -62,7 +66,7 @@ def evaluate(
         examples = read_examples(data, "test")
         examples = evaluation.with_images_shuffled(examples) if shuffle_images else examples
         with runtime.load(
-            bundle, backend=backend, device=device, batch_size=batch_size, feed=feed
+            bundle, backend=backend, device=device, batch_size=batch_size, feed=feed, kernels=kernels
         ) as pipeline:
             summary = evaluation.evaluate(pipeline, examples) | {"backend": pipeline.backend.name}
     else:
@@ -102,6 +106,7 @@ def bench(
     ] = None,
     backend: Backend = "auto",
     feed: Feed = "auto",
+    kernels: Kernels = True,
     batch_size: Annotated[
         list[int] | None, Option(help="Repeatable. By default 1 and the backend's own.")
     ] = None,
@@ -113,6 +118,6 @@ def bench(
     """Time a bundle beside each peer that is installed."""
     from edge.bench.run import print_table, run_bench
 
-    options = {"backend": backend, "feed": feed, "device": device}
+    options = {"backend": backend, "feed": feed, "device": device, "kernels": kernels}
     result = run_bench(bundle, data, options, batch_size, peer, seconds)
     print(json.dumps(result)) if as_json else print_table(result)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from edge.cpp_ext.reference import SCALES, SLOTS, RelationPooling
+from edge.cpp_ext.library import MAX_REGIONS, SCALES, SLOTS
+from edge.cpp_ext.modules import RelationPooling
 from edge.models.backbone import STRIDE, Backbone
 from edge.models.base import Settings, Stage, Vocabulary, VqaModel, synthetic_images
 from edge.runtime.errors import EdgeError
@@ -26,7 +27,7 @@ class RelationSettings(Settings):
         super().__post_init__()
         if self.width % 16 or not 16 <= self.width <= 2048:
             raise EdgeError(f"width must be a multiple of 16 up to 2048, not {self.width}")
-        most = min(16, self.grid**2)
+        most = min(MAX_REGIONS, self.grid**2)
         if self.top_regions and not max(SCALES) <= self.top_regions <= most:
             raise EdgeError(f"top_regions must be 0, or from {max(SCALES)} to {most}, not {self.top_regions}")
 

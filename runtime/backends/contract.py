@@ -21,6 +21,8 @@ class Options:
     device: int = 0
     batch_size: int | None = None
     """The most rows in one call. None leaves it to the backend."""
+    kernels: bool = True
+    """Whether a GPU backend may use the C++ kernels where they are faster."""
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and not 1 <= self.batch_size <= MAX_BATCH:

@@ -1,7 +1,8 @@
 """What the GPU backends share: fixed buffers, batches padded to a few sizes, and a CUDA graph for each."""
 
+import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from edge.runtime.backends.contract import Backend, Options, Tensor
+from edge.runtime.backends.racing import Race, Replay, race, why_no_kernels
 from edge.runtime.bundle import Bundle, TensorSpec
-from edge.runtime.errors import EdgeError
+from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.gpu import CAPTURE_LOCK, DeviceArray, Gpu, call
+
+log = logging.getLogger(__name__)
 
 Buffers = dict[str, DeviceArray]
 
@@ -30,7 +34,7 @@ class _Slot:
     copied: Any
     """An event that follows the last copy out of `staging`."""
     staging: dict[str, np.ndarray] = field(default_factory=dict)
-    graphs: dict[int, Callable[[], None]] = field(default_factory=dict)
+    graphs: dict[int, Replay] = field(default_factory=dict)
 
 
 class GraphBackend(Backend):
@@ -41,6 +45,9 @@ class GraphBackend(Backend):
         self.device = options.device
         self.gpu = Gpu(options.device)
         self._slots: dict[str, _Slot] = {}
+        self.races: list[Race] = []
+        """What timing each stage with and without the C++ kernels showed."""
+        self.why_no_kernels = why_no_kernels(options)
         try:
             with self.gpu.current():
                 self.batch_size = self._load(bundle, options)
@@ -56,8 +63,8 @@ class GraphBackend(Backend):
         """Puts the stages on the GPU, and returns the batch size."""
 
     @abstractmethod
-    def _record(self, stage: str, inputs: Buffers, outputs: Buffers) -> Callable[[], None]:
-        """Captures a stage that reads and writes these buffers. Returns a function that replays it."""
+    def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
+        """Captures a stage that reads and writes these buffers, with or without the C++ kernels."""
 
     @abstractmethod
     def _unload(self) -> None:
@@ -91,7 +98,7 @@ class GraphBackend(Backend):
             inputs = {name: buffer.first(size) for name, buffer in slot.inputs.items()}
             outputs = {name: buffer.first(size) for name, buffer in slot.outputs.items()}
             with CAPTURE_LOCK:
-                slot.graphs[size] = self._record(stage, inputs, outputs)
+                slot.graphs[size] = self._faster_form(stage, inputs, outputs)
         slot.graphs[size]()
 
     def upload(self, array: np.ndarray) -> Tensor:
@@ -112,6 +119,20 @@ class GraphBackend(Backend):
             self._slots.clear()
             self._unload()
         self.gpu.close()
+
+    def _faster_form(self, stage: str, inputs: Buffers, outputs: Buffers) -> Replay:
+        plain, spec = self._record(stage, inputs, outputs, kernels=False), self.stages[stage]
+        if not spec.cut or self.why_no_kernels:
+            return plain
+        try:
+            fused = self._record(stage, inputs, outputs, kernels=True)
+            times = race(self.gpu, plain, fused, outputs, spec.tolerance)
+        except Exception as error:  # Whatever went wrong, the plain form is already there.
+            self.why_no_kernels = one_line(error)
+            log.warning("not using the C++ kernels: %s", self.why_no_kernels)
+            return plain
+        self.races.append(result := Race(stage, len(next(iter(outputs.values()))), *times))
+        return fused if result.kernels_us < result.plain_us else plain
 
     def _allocate(self, specs: Mapping[str, TensorSpec]) -> Buffers:
         return {name: self.gpu.zeros((self.batch_size, *s.shape), s.dtype) for name, s in specs.items()}

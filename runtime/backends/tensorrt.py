@@ -1,12 +1,14 @@
-"""The `tensorrt` backend: one engine a stage, replayed from CUDA graphs."""
+"""The `tensorrt` backend: engines, and any kernels between them, replayed from CUDA graphs."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from edge.cpp_ext.library import Library, View, load_library
 from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import Buffers, GraphBackend
-from edge.runtime.bundle import Bundle
+from edge.runtime.backends.racing import Replay
+from edge.runtime.bundle import Bundle, GraphSpec, KernelSpec
 from edge.runtime.engines import EngineCache, is_rtx, logger, tensorrt
 from edge.runtime.errors import EdgeError
 
@@ -25,38 +27,64 @@ class TensorRTBackend(GraphBackend):
         batch_size = options.batch_size or limits.max_batch
         self._limits = replace(limits, max_batch=max(batch_size, limits.max_batch))
         self._runtime = tensorrt().Runtime(logger())
-        for stage in self.stages:
-            plan = cache.plan(stage, self._limits)
+        for spec in self.stages.values() if self.why_no_kernels else bundle.variant(self.variant).graphs:
+            plan = cache.plan(spec, self._limits)
             engine = self._runtime.deserialize_cuda_engine(plan)
             if engine is None:
-                engine = self._runtime.deserialize_cuda_engine(cache.plan(stage, self._limits, rejected=plan))
+                engine = self._runtime.deserialize_cuda_engine(cache.plan(spec, self._limits, rejected=plan))
             if engine is None:
-                raise EdgeError(f"TensorRT cannot load its {stage} engine on the {self.gpu.name}")
-            self._engines[stage] = engine
-        # The stages run one after another on one stream, so they share their scratch memory.
+                raise EdgeError(f"TensorRT cannot load its engine of {spec.file} on the {self.gpu.name}")
+            self._engines[spec.file] = engine
+        # The engines run one after another on one stream, so they share their scratch memory.
         scratch_bytes = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = self.gpu.zeros((scratch_bytes,), "uint8")
         return batch_size
 
-    def _record(self, stage: str, inputs: Buffers, outputs: Buffers) -> Callable[[], None]:
-        # A captured graph is tied to its context's shapes, so each graph has a context of its own.
-        context, stream = self._new_context(self._engines[stage]), int(self.gpu.stream)
-        rows = len(next(iter(inputs.values())))
-        profile = next(index for index, most in enumerate(self._limits.profiles) if rows <= most)
-        accepted = [context.set_optimization_profile_async(profile, stream)]
-        accepted += [context.set_input_shape(name, buffer.shape) for name, buffer in inputs.items()]
-        accepted += [context.set_tensor_address(name, b.pointer) for name, b in (inputs | outputs).items()]
-        if not all(accepted):
-            raise EdgeError(f"the {stage} engine does not take a batch of {rows}")
-        context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
+    def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
+        buffers, rows, launches = inputs | outputs, len(next(iter(inputs.values()))), []
+        for step in self.stages[stage].cut if kernels else [self.stages[stage]]:
+            for name in step.outputs.keys() - buffers.keys():
+                buffers[name] = self.gpu.zeros((rows, *step.outputs[name].shape), step.outputs[name].dtype)
+            launches.append(
+                self._kernel(step, buffers)
+                if isinstance(step, KernelSpec)
+                else self._engine(step, buffers, rows)
+            )
 
         def enqueue() -> None:
-            if not context.execute_async_v3(stream):
-                raise EdgeError(f"TensorRT cannot run the {stage} engine")
+            for launch in launches:
+                launch()
 
         enqueue()  # The first run after a change of shape does work that cannot be captured.
         self.gpu.synchronize()
         return self.gpu.capture(enqueue)
+
+    def _kernel(self, spec: KernelSpec, buffers: Buffers) -> Replay:
+        if spec.operator not in Library.OPERATORS:
+            raise EdgeError(f"this edge has no {spec.operator} kernel")
+        arrays = (buffers[name] for name in (*spec.inputs, *spec.outputs))
+        *inputs, out = (View.dense(array.pointer, array.shape, array.dtype.name) for array in arrays)
+        kernel = getattr(load_library(), spec.operator)
+        return partial(kernel, *inputs, out=out, stream=int(self.gpu.stream), **spec.attributes)
+
+    def _engine(self, spec: GraphSpec, buffers: Buffers, rows: int) -> Replay:
+        # A captured graph is tied to its context's shapes, so each graph has a context of its own.
+        context, stream = self._new_context(self._engines[spec.file]), int(self.gpu.stream)
+        profile = next(index for index, most in enumerate(self._limits.profiles) if rows <= most)
+        accepted = [context.set_optimization_profile_async(profile, stream)]
+        accepted += [context.set_input_shape(name, buffers[name].shape) for name in spec.inputs]
+        accepted += [
+            context.set_tensor_address(name, buffers[name].pointer) for name in spec.inputs | spec.outputs
+        ]
+        if not all(accepted):
+            raise EdgeError(f"the engine of {spec.file} does not take a batch of {rows}")
+        context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
+
+        def launch() -> None:
+            if not context.execute_async_v3(stream):
+                raise EdgeError(f"TensorRT cannot run the engine of {spec.file}")
+
+        return launch
 
     def _new_context(self, engine: Any) -> Any:
         trt = tensorrt()

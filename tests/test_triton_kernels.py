@@ -122,7 +122,7 @@ def test_each_stage_compiles_whole_and_three_times_at_most(checkpoint, name, mon
             ]  # The interpreter is slow.
             expected = as_tuple(module(*inputs))
             found = [torch.zeros_like(y) for y in expected]
-            compiled(inputs, found)
+            compiled(inputs, found, kernels=name == "answer" and not HAS_GPU)
             assert (found[-1] - expected[-1]).float().norm() < 0.06 * expected[-1].float().norm()
 
 
