@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, fx
@@ -55,21 +56,25 @@ def measure_influence(graph: fx.GraphModule, batches: Sequence[Inputs]) -> dict[
     It is given by tensor key. Zeros count for nothing, since rounding keeps them. One backward pass
     along a random direction estimates every channel at once.
     """
-    keys = tensor_keys(graph)
-    random = torch.Generator().manual_seed(0)
+    keys, random = tensor_keys(graph), torch.Generator().manual_seed(0)
     total: dict[str, Tensor] = defaultdict(lambda: torch.tensor(0.0))
+    hooked: set[str] = set()
     energy = 0.0
+
+    def add(key: str, nonzero: Tensor, gradient: Tensor) -> None:
+        total[key] = total[key] + (gradient.square() * nonzero).sum(_PIXELS)
+
+    def hook(name: str, seen: Seen) -> None:
+        for role, key in keys[name].items():
+            if key not in hooked:
+                hooked.add(key)
+                seen[role].register_hook(partial(add, key, seen[role] != 0))
+
     for inputs in batches:
-        tensors: dict[str, Tensor] = {}
-
-        def keep(name: str, seen: Seen, tensors: dict[str, Tensor] = tensors) -> None:
-            tensors |= {key: seen[role] for role, key in keys[name].items()}
-
+        hooked.clear()
         with torch.enable_grad():
-            outputs = watch(graph, inputs, keep)
-            directions = [torch.randn(y.shape, generator=random).to(y) for y in outputs]
-            gradients = torch.autograd.grad(outputs, list(tensors.values()), directions)
+            outputs = watch(graph, inputs, hook)
+            torch.autograd.backward(outputs, [torch.randn(y.shape, generator=random).to(y) for y in outputs])
         energy += sum(float(y.detach().var()) * y.numel() for y in outputs)
-        for (key, x), gradient in zip(tensors.items(), gradients, strict=True):
-            total[key] = total[key] + (gradient.square() * (x != 0)).sum(_PIXELS)
+        del outputs  # With them go the hooks and their masks.
     return {key: value / max(energy, 1e-20) for key, value in total.items()}
