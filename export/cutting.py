@@ -1,7 +1,7 @@
 """Cuts a graph at our operators, so that the runtime can launch their kernels between TensorRT engines."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,11 +17,45 @@ from edge.runtime.errors import EdgeError
 
 @dataclass
 class _Piece:
-    """The nodes between two kernels."""
+    """The nodes between two kernels, by their place in the graph, and the tensors that enter and leave."""
 
     nodes: set[int] = field(default_factory=set)
-    inputs: dict[str, None] = field(default_factory=dict)
-    outputs: dict[str, None] = field(default_factory=dict)
+    inputs: set[str] = field(default_factory=set)
+    outputs: set[str] = field(default_factory=set)
+
+
+class _Cutter:
+    """Makes pieces in order. A float tensor of an earlier piece is passed on; a size is computed again."""
+
+    def __init__(self, graph: onnx.GraphProto, specs: Mapping[str, TensorSpec], given: Iterable[str]) -> None:
+        self._graph, self._given = graph, set(given)
+        self._passable = {name for name, spec in specs.items() if spec.dtype.startswith("float")}
+        self._writer = {name: index for index, node in enumerate(graph.node) for name in node.output}
+        self._owner: dict[str, _Piece] = {}
+
+    def piece_for(self, wanted: Sequence[str]) -> _Piece:
+        piece = _Piece()
+        fresh = [name for name in wanted if name not in self._given and name not in self._owner]
+        self._gather(piece, list(fresh))
+        self._owner |= dict.fromkeys(fresh, piece)
+        for name in self._owner.keys() & wanted:
+            self._owner[name].outputs.add(name)
+        return piece
+
+    def _gather(self, piece: _Piece, todo: list[str]) -> None:
+        while todo:
+            name = todo.pop()
+            if name in self._given:
+                piece.inputs.add(name)
+            elif self._owner.get(name, piece) is not piece:
+                piece.inputs.add(name)
+                self._owner[name].outputs.add(name)
+            elif name in self._writer and self._writer[name] not in piece.nodes:
+                piece.nodes.add(self._writer[name])
+                node = self._graph.node[self._writer[name]]
+                for output in self._passable.intersection(node.output):
+                    self._owner.setdefault(output, piece)
+                todo += node.input
 
 
 def cut(
@@ -30,63 +64,27 @@ def cut(
     """The steps that do the stage's work, and their graphs by file name."""
     graph, specs = model.graph, _row_tensors(model, stage)
     kernels = [node for node in graph.node if node.op_type in calls]
-    made_by = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    constants = {tensor.name for tensor in graph.initializer}
-    ready, owners = {value.name for value in graph.input}, dict[str, _Piece]()
+    if any(name not in specs for node in kernels for name in node.input):
+        raise EdgeError(f"cannot cut {prefix}: each input of a kernel needs the batch axis first")
+    cutter = _Cutter(graph, specs, [*(value.name for value in graph.input), *(k.output[0] for k in kernels)])
+    pieces = [cutter.piece_for(wanted) for wanted in (*(list(k.input) for k in kernels), stage.outputs)]
 
-    def gather(piece: _Piece, names: Iterable[str]) -> None:
-        """A float tensor that an earlier piece has is passed on. Sizes and indices are computed again."""
-        todo = list(names)
-        while todo:
-            name = todo.pop()
-            if name in ready or owners.get(name, piece) is not piece:
-                piece.inputs[name] = None
-                if name in owners:
-                    owners[name].outputs[name] = None
-            elif name and name not in constants and made_by[name] not in piece.nodes:
-                piece.nodes.add(made_by[name])
-                node = graph.node[made_by[name]]
-                owners.update(
-                    {
-                        out: piece
-                        for out in node.output
-                        if out in specs and "float" in specs[out].dtype and out not in owners
-                    }
-                )
-                todo += node.input
+    def described(names: Iterable[str]) -> dict[str, TensorSpec]:
+        return {name: specs[name] for name in sorted(names)}
 
-    pieces = []
-    for wanted, kernel in [*((node.input, node) for node in kernels), (stage.outputs, None)]:
-        pieces.append(piece := _Piece())
-        if missing := [name for name in wanted if name not in specs]:
-            raise EdgeError(f"cannot cut {prefix}: {missing[0]} does not have one row for each input")
-        fresh = [name for name in wanted if name not in ready and name not in owners]
-        gather(piece, fresh)
-        owners |= dict.fromkeys(fresh, piece)
-        for name in set(wanted) & owners.keys():
-            owners[name].outputs[name] = None
-        ready |= set(kernel.output) if kernel else set()
-
-    steps: list[GraphSpec | KernelSpec] = []
+    steps: Cut = []
     graphs: dict[str, onnx.ModelProto] = {}
     for piece, kernel in zip(pieces, [*kernels, None], strict=True):
         if piece.outputs:
-            inputs, outputs = (
-                {name: specs[name] for name in sorted(names)} for names in (piece.inputs, piece.outputs)
+            step = GraphSpec(
+                f"{prefix}.{len(graphs)}.onnx", described(piece.inputs), described(piece.outputs)
             )
-            steps.append(step := GraphSpec(f"{prefix}.{len(graphs)}.onnx", inputs, outputs))
             graphs[step.file] = _extract(model, [graph.node[index] for index in sorted(piece.nodes)], step)
+            steps.append(step)
         if kernel:
-            call = calls[kernel.op_type]
-            attributes = call.module.attributes(*call.inputs)
-            steps.append(
-                KernelSpec(
-                    call.module.operator,
-                    list(kernel.input),
-                    {name: specs[name] for name in kernel.output},
-                    attributes,
-                )
-            )
+            module, inputs = calls[kernel.op_type].module, calls[kernel.op_type].inputs
+            result = described(kernel.output)
+            steps.append(KernelSpec(module.operator, list(kernel.input), result, module.attributes(*inputs)))
     return steps, graphs
 
 
