@@ -13,13 +13,10 @@ from edge.calibration.statistics import Statistics
 
 def layer_grids(ranges: dict[str, Range], target: Target, layer: Layer) -> dict[str, Grid]:
     """The grids of an INT8 layer that has float on every side."""
-    roles = ("input", "skip", "product", "output") if target.unsigned else ("input", "skip")
-    grids = {
-        role: Grid(ranges[role], target, role == "input" and layer.padding > 0)
-        for role in roles
-        if role in ranges
-    }
-    return grids if "skip" in ranges else {role: grid for role, grid in grids.items() if role != "product"}
+    roles = ["input", "output"] if target.unsigned else ["input"]
+    if "skip" in ranges:
+        roles += ["skip", "product"] if target.unsigned else ["skip"]
+    return {role: Grid(ranges[role], target, role == "input" and layer.padding > 0) for role in roles}
 
 
 @torch.no_grad()

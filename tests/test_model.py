@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -61,6 +62,16 @@ def test_a_cut_checkpoint_is_refused(checkpoint, tmp_path, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-9])
     with pytest.raises(EdgeError, match="damaged"):
         load_checkpoint(folder)
+
+
+def test_a_local_folder_cannot_stand_in_for_a_pinned_backbone(checkpoint, backbone, tmp_path, monkeypatch):
+    saved = load_checkpoint(checkpoint)
+    saved.model.settings = replace(saved.model.settings, revision="0" * 40)
+    saved.save(tmp_path / "pinned")
+    shutil.copytree(backbone, tmp_path / "test_resnet")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(EdgeError, match="hides the hub's pinned backbone"):
+        load_checkpoint(tmp_path / "pinned")
 
 
 def test_the_starter_is_small_pinned_and_calibrated():

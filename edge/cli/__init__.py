@@ -17,16 +17,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (
-    making.export,
-    running.run,
-    running.evaluate,
-    making.train,
-    running.build,
-    running.bench,
-    making.models,
-):
-    app.command("eval" if _command is running.evaluate else None)(_command)
+app.command("export")(making.export)
+app.command("run")(running.run)
+app.command("eval")(running.evaluate)
+app.command("train")(making.train)
+app.command("build")(running.build)
+app.command("bench")(running.bench)
+app.command("models")(making.models)
 
 _EXPORT_EXTRA = {"torch", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub", "jinja2"}
 

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -52,11 +52,8 @@ def read_rows(path: Path) -> Iterator[Row]:
     """The rows that are not blank, one at a time, with column names in lower case."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            yield from (
-                _json_rows(path, file)
-                if path.suffix.lower() in (*JSON_LINES, ".json")
-                else _table_rows(path, file)
-            )
+            parse = _json_rows if path.suffix.lower() in (*JSON_LINES, ".json") else _table_rows
+            yield from parse(path, file)
     except UnicodeDecodeError as error:
         raise EdgeError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except OSError as error:
@@ -67,7 +64,7 @@ def _name(column: str) -> str:
     return column.strip().lower().replace(" ", "_")
 
 
-def _json_rows(path: Path, lines: Iterable[str]) -> Iterator[Row]:
+def _json_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:

@@ -105,21 +105,25 @@ def _load(
             )
         with torch.random.fork_rng(devices=[]):
             model = cls(settings, read_vocabulary(read)).eval()
-        weights = safetensors.torch.load(read(WEIGHTS))
-        if settings.revision and weights.keys() == _without_backbone(model).keys():
-            model.backbone.load_pretrained(settings.revision)
-            weights = model.state_dict() | weights
-        if {key: w.shape for key, w in weights.items()} != {
-            key: w.shape for key, w in model.state_dict().items()
-        }:
-            raise EdgeError(f"the weights in {where} do not fit these settings; train a checkpoint that does")
-        model.load_state_dict(weights)
+        _load_weights(model, safetensors.torch.load(read(WEIGHTS)), where)
         plan = None
         if document["calibration"] and settings == trained:
             plan = Plan.unpack(document["calibration"], safetensors.torch.load(read(CALIBRATION)))
         return Checkpoint(model, plan, document["training"], document["random_weights"])
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise EdgeError(f"the checkpoint {where} is damaged: {one_line(error)}") from error
+
+
+def _load_weights(model: Model, weights: dict[str, Tensor], where: Path) -> None:
+    source, revision = model.settings.backbone, model.settings.revision
+    if revision and weights.keys() == _without_backbone(model).keys():
+        if model.backbone.load_pretrained(revision) != revision:
+            raise EdgeError(f"the folder {source} hides the hub's pinned backbone; run from another folder")
+        weights = model.state_dict() | weights
+    found, expected = ({key: w.shape for key, w in side.items()} for side in (weights, model.state_dict()))
+    if found != expected:
+        raise EdgeError(f"the weights in {where} do not fit these settings; train a checkpoint that does")
+    model.load_state_dict(weights)
 
 
 def _without_backbone(model: Model) -> dict[str, Tensor]:
@@ -130,6 +134,5 @@ def _without_backbone(model: Model) -> dict[str, Tensor]:
 def _compact(weight: Tensor) -> Tensor:
     """In FP16, where that loses nothing."""
     weight = weight.cpu().contiguous()
-    return (
-        weight.half() if weight.is_floating_point() and torch.equal(weight.half().float(), weight) else weight
-    )
+    exact = weight.is_floating_point() and torch.equal(weight.half().float(), weight)
+    return weight.half() if exact else weight
