@@ -75,12 +75,13 @@ def _export_variant(
 ) -> tuple[Variant, dict[str, float]]:
     """Adds the variant's files. Returns its description, and each graph's error against PyTorch."""
     model, plan = checkpoint.model, checkpoint.plan
-    references = lower_stages(model, target, plan, simulate=True)
+    stages, dtype = lower_stages(model, target, plan), TARGETS[target].dtype
+    references = stages if dtype == torch.float32 else lower_stages(model, target, plan, simulate=True)
     specs, probe, parity = {}, {}, {}
-    for name, stage in lower_stages(model, target, plan).items():
+    for name, stage in stages.items():
         inputs = {key: value.numpy() for key, value in stage.example(1).items()}
         expected = run_stage(references[name], inputs)
-        tolerance = _TOLERANCE[TARGETS[target].dtype]
+        tolerance = _TOLERANCE[dtype]
         if plan and stage.int8:
             # The slightest difference flips a rounding, and the flips spread, so two correct INT8 runs
             # may differ from each other by as much as each differs from float.
@@ -100,7 +101,7 @@ def _export_variant(
                 files |= {path: piece.SerializeToString() for path, piece in pieces.items()}
         probe[name] = inputs, expected
     files[f"{target}/probe.npz"] = pack_probe(probe)
-    precision = "int8" if plan else f"fp{TARGETS[target].dtype.itemsize * 8}"
+    precision = "int8" if plan else f"fp{dtype.itemsize * 8}"
     return Variant(precision, specs, f"{target}/probe.npz"), parity
 
 

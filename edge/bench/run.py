@@ -116,7 +116,7 @@ class _Peers:
         if name == "onnxruntime-fp32":
             return pipeline_steps(open_pipeline(self._float_bundle, backend="cpu"), work)
         if name == "tensorrt-fp16":
-            tensorrt()
+            tensorrt()  # Raises if it is missing, before any time goes on an export.
             return bare_engine_steps(
                 open_pipeline(self._float_bundle, backend="tensorrt", kernels=False), work
             )

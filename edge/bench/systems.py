@@ -40,9 +40,13 @@ class Workload:
         return lambda: list(islice(results, self.batch))
 
 
+def question_ids(pipeline: VqaPipeline, questions: list[str]) -> list[list[int]]:
+    return [token_ids(pipeline.tokenizer, question) for question in questions]
+
+
 def pipeline_steps(pipeline: VqaPipeline, work: Workload) -> Steps:
     backend = pipeline.backend
-    pieces = pipeline.split([token_ids(pipeline.tokenizer, question) for question in work.questions])
+    pieces = pipeline.split(question_ids(pipeline, work.questions))
     image, owner, *tokens = map(backend.upload, (work.pixels, np.arange(work.batch, dtype=np.int32), *pieces))
     return {
         "model": lambda: pipeline.choose(backend.run("encode", {"image": image})["regions"], tokens, owner),
@@ -55,7 +59,7 @@ def bare_engine_steps(pipeline: VqaPipeline, work: Workload) -> Steps:
     steps, backend = pipeline_steps(pipeline, work), pipeline.backend
     assert isinstance(backend, GraphBackend)
     steps["model"]()  # Leaves real inputs in the buffers.
-    reads = len(pipeline.split([token_ids(pipeline.tokenizer, question) for question in work.questions]))
+    reads = len(pipeline.split(question_ids(pipeline, work.questions)))
 
     def launch() -> None:
         with backend.gpu.current():

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch._inductor import config as inductor_config
 
-from edge.bench.systems import Steps, Workload
+from edge.bench.systems import Steps, Workload, question_ids
 from edge.models.base import VqaModel
 from edge.runtime.pipeline import batches
-from edge.runtime.text import pad, token_ids
+from edge.runtime.text import pad
 from edge.runtime.vqa import VqaPipeline
 
 
 class _Unrolled(nn.Module):
-    """The stages as one module, since `torch.compile` takes no nn.GRU."""
+    """The stages as one module, whose unrolled GRU `torch.compile` can fuse."""
 
     def __init__(self, model: VqaModel) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ def torch_steps(checkpoint_model: VqaModel, compiled: bool, ours: VqaPipeline, w
         network = torch.compile(_Unrolled(model), dynamic=False, mode="reduce-overhead" if on_gpu else None)
 
     def tokens_of(questions: list[str]) -> Tensor:
-        ids = [token_ids(ours.tokenizer, question) for question in questions]
+        ids = question_ids(ours, questions)
         return torch.from_numpy(np.hstack(ours.split(ids)) if compiled else pad(ids)).to(device)
 
     @torch.no_grad()

@@ -46,7 +46,7 @@ def export(
     out = out or Path("bundles", model)
     check_destination(out)
     labelled = read_examples(data, "test") if data else None
-    images = read_unlabelled(calib) if calib else None
+    observed, held_out = (read_unlabelled(calib), labelled) if calib else (labelled, None)
 
     from edge.backends.reference import torch_device
     from edge.export.bundling import build_engines_if_possible, export_bundle
@@ -61,15 +61,13 @@ def export(
         source = load_checkpoint(checkpoint or starter_folder(model), model, parse_changes(changes))
     if not int8:
         plan = None
-    elif images is not None:
-        plan = calibrate(source.model.to(torch_device(device)), images, labelled, budget)
-    elif labelled is not None:
-        plan = calibrate(source.model.to(torch_device(device)), labelled, None, budget)
+    elif observed is not None:
+        plan = calibrate(source.model.to(torch_device(device)), observed, held_out, budget)
+        source.model.cpu()
+    elif random_weights:
+        plan = calibrate_synthetic(source.model, budget)
     else:
-        plan = (
-            calibrate_synthetic(source.model, budget) if random_weights else stored_plan(source.plan, budget)
-        )
-    source.model.cpu()
+        plan = stored_plan(source.plan, budget)
     bundle = export_bundle(replace(source, plan=plan), out, budget.targets, checked_now=bool(calib or data))
     build_engines_if_possible(bundle, device)
     log.info("wrote %s; its report is %s", out, out / REPORT)
