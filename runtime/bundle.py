@@ -10,7 +10,7 @@ from typing import Any
 from edge.runtime.errors import DamagedError, EdgeError, one_line
 from edge.runtime.folders import require_replaceable, write_folder
 
-FORMAT, VERSION = "edge-bundle", 1
+FORMAT, VERSION = "edge-bundle", 2
 MANIFEST, REPORT, ENGINES = "manifest.json", "report.html", "engines"
 TOKENIZER, LABELS = "tokenizer.json", "labels.json"
 TORCH = "torch"
@@ -72,6 +72,15 @@ class Preprocessing:
     image_size: int
     resize: str = "stretch"
     filter: str = "bilinear"
+    frames: int = 0
+    """How many frames are taken from a clip, evenly spaced in time. 0 for a model of still images."""
+    features: int = 0
+    """If the model takes each frame's features in place of its pixels, how many."""
+
+    @property
+    def images(self) -> int:
+        """What one input weighs, in pictures."""
+        return 1 if self.features else self.frames or 1
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from edge.runtime.errors import InputError, one_line
+from edge.runtime.sources import ENCODED, file_length, host_array
 
 MAX_PIXELS = 160_000_000
 MAX_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 """The decoders that may see a user's file. Pillow has others, one of which starts Ghostscript."""
 
-FILE = (str, os.PathLike, bytes)
-_ENCODED = (*FILE, bytearray, memoryview)
-_ARRAY_PROTOCOLS = ("__array_interface__", "__cuda_array_interface__", "__dlpack__")
 _DRAFT_MARGIN = 3
 """A JPEG is decoded at reduced size only while it stays this many times the size that the model takes."""
 
@@ -38,18 +36,11 @@ def model_pixels(source: Any, size: int) -> np.ndarray:
         return np.asarray(_upright_rgb(image).resize((size, size), Image.Resampling.BILINEAR))
 
 
-def is_one_image(source: Any) -> bool:
-    """False for a list, an iterator, or an array with a batch axis."""
-    if isinstance(source, (*_ENCODED, Image.Image)):
-        return True
-    return len(source.shape) != 4 if hasattr(source, "shape") else not hasattr(source, "__iter__")
-
-
 @contextmanager
 def open_image(source: Any) -> Iterator[Image.Image]:
     """Reads the header and applies the limits. Any failure to decode, here or inside, is an InputError."""
     try:
-        if isinstance(source, _ENCODED):
+        if isinstance(source, ENCODED):
             with Image.open(_within_byte_limit(source), formats=FORMATS) as image:
                 _check_size(*image.size)
                 yield image
@@ -69,15 +60,9 @@ def open_image(source: Any) -> Iterator[Image.Image]:
 
 
 def _within_byte_limit(source: Any) -> Path | io.BytesIO:
-    path = Path(source) if isinstance(source, (str, os.PathLike)) else None
-    length = path.stat().st_size if path else len(source)
-    if path and not path.is_file():
-        raise InputError("not a regular file")
-    if length == 0:
-        raise InputError("the file is empty")
-    if length > MAX_BYTES:
+    if (length := file_length(source)) > MAX_BYTES:
         raise InputError(f"the file has {length:,} bytes, over the limit of {MAX_BYTES:,}")
-    return path or io.BytesIO(source)
+    return Path(source) if isinstance(source, (str, os.PathLike)) else io.BytesIO(source)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -88,17 +73,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _from_array(source: Any) -> Image.Image:
-    if not any(hasattr(source, protocol) for protocol in _ARRAY_PROTOCOLS):
-        raise InputError(f"expected a path, bytes, a PIL image or an array, not {type(source).__name__}")
-    if hasattr(source, "__cuda_array_interface__"):
-        from edge.runtime.gpu import download_foreign
-
-        array = download_foreign(source)
-    elif hasattr(source, "__array_interface__"):
-        array = np.asarray(source)
-    else:
-        on_host = source.__dlpack_device__()[0] == 1
-        array = np.from_dlpack(source) if on_host else np.from_dlpack(source, device="cpu")
+    array = host_array(source, "a path, bytes, a PIL image or an array")
     if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,), (4,)):
         raise InputError(f"an image array must be (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
     if array.dtype not in (np.uint8, np.uint16):

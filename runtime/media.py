@@ -1,0 +1,156 @@
+"""What a model looks at: images, clips, or features of frames. Training and every feed read through here."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from edge.runtime.bundle import Preprocessing
+from edge.runtime.errors import InputError, one_line
+from edge.runtime.images import model_pixels, read_image
+from edge.runtime.sources import ENCODED, file_length, host_array
+
+MAX_FRAMES = 1024
+_MAX_FEATURE = 60_000
+"""FP16 must hold it."""
+
+
+def read_video(source: Any, frames: int = 8) -> np.ndarray:
+    """Upright RGB, uint8 `(frames, H, W, 3)`, evenly spaced in time. A short clip repeats its frames.
+
+    `source` is a path, encoded bytes, or an array `(T, H, W, 3)` on any device.
+    """
+    if not 1 <= frames <= MAX_FRAMES:
+        raise InputError(f"frames must be from 1 to {MAX_FRAMES}, not {frames}")
+    return _clip(source, frames, None, threads=0)
+
+
+def evenly_spaced(start: float, end: float, count: int) -> np.ndarray:
+    """The middle of each of `count` equal parts."""
+    return start + (end - start) * (np.arange(count) + 0.5) / count
+
+
+class Media(ABC):
+    noun: ClassVar[str]
+    column: ClassVar[str]
+    """The name of its column in a ROWS file, and of the `encode` stage's input."""
+    suffixes: ClassVar[str]
+    """What is looked for in a folder."""
+    dtype: ClassVar[type] = np.uint8
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Of what `read` gives."""
+
+    @abstractmethod
+    def read(self, source: Any, threads: int = 1) -> np.ndarray:
+        """One input as the model takes it. Any fault in it is an InputError."""
+
+    def is_one(self, source: Any) -> bool:
+        """False for a list, an iterator, or an array with a batch axis."""
+        if hasattr(source, "shape") and not isinstance(source, ENCODED):
+            return len(source.shape) != len(self.shape) + 1
+        return isinstance(source, ENCODED) or not hasattr(source, "__iter__")
+
+
+@dataclass(frozen=True)
+class Images(Media):
+    size: int
+
+    noun = column = "image"
+    # HEIC cannot be decoded. It is listed so that a phone's photos are reported, not passed over.
+    suffixes = ".jpg .jpeg .jpe .jfif .png .webp .avif .tif .tiff .gif .bmp .ppm .pgm .jp2 .heic .heif"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size, self.size, 3
+
+    def read(self, source: Any, threads: int = 1) -> np.ndarray:
+        return model_pixels(source, self.size)
+
+
+@dataclass(frozen=True)
+class Clips(Media):
+    size: int
+    frames: int
+
+    noun = column = "video"
+    suffixes = ".mp4 .m4v .mov .3gp .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .flv .wmv .ogv .gif .h264 .h265"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.frames, self.size, self.size, 3
+
+    def read(self, source: Any, threads: int = 1) -> np.ndarray:
+        return _clip(source, self.frames, self.size, threads)
+
+
+@dataclass(frozen=True)
+class FrameFeatures(Media):
+    width: int
+    frames: int
+
+    noun, column, suffixes, dtype = "feature file", "video", ".npy", np.float32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.frames, self.width
+
+    def read(self, source: Any, threads: int = 1) -> np.ndarray:
+        values = open_features(source)
+        if values.shape[1] != self.width:
+            raise InputError(f"its frames have {values.shape[1]} features, and the model takes {self.width}")
+        chosen = np.asarray(_spread(values, self.frames), np.float64)
+        if not (np.abs(chosen) <= _MAX_FEATURE).all():
+            raise InputError(f"it has features that are not finite, or are beyond {_MAX_FEATURE:,}")
+        return chosen.astype(self.dtype)
+
+
+def media_of(preprocessing: Preprocessing) -> Media:
+    if preprocessing.features:
+        return FrameFeatures(preprocessing.features, preprocessing.frames)
+    size = preprocessing.image_size
+    return Clips(size, preprocessing.frames) if preprocessing.frames else Images(size)
+
+
+def open_features(source: Any) -> np.ndarray:
+    """`(T, width)`, from a `.npy` file or an array."""
+    if isinstance(source, ENCODED):
+        try:
+            file_length(source)
+            if isinstance(source, (str, os.PathLike)):
+                source = np.lib.format.open_memmap(source, "r")
+            else:
+                source = np.lib.format.read_array(io.BytesIO(source))
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"cannot read the features: {error.strerror}") from error
+        except (ValueError, MemoryError) as error:
+            raise InputError(f"not a whole .npy file of frame features ({one_line(error)})") from error
+    values = host_array(source, "a .npy file or an array of frame features")
+    if values.ndim != 2 or not values.size or values.dtype.kind not in "fiu":
+        raise InputError(
+            f"features must be numbers shaped (frames, width), not {values.dtype} {values.shape}"
+        )
+    return values
+
+
+def _clip(source: Any, count: int, size: int | None, threads: int) -> np.ndarray:
+    if isinstance(source, ENCODED):
+        from edge.runtime.video.files import VideoFile
+
+        with VideoFile(source, threads) as video:
+            return video.clip(count, size)
+    frames = host_array(source, "a path, bytes or an array of frames")
+    if frames.ndim != 4 or not len(frames):
+        raise InputError(f"a video array must be (T, H, W, 3), not {frames.shape}")
+    return np.stack([model_pixels(f, size) if size else read_image(f) for f in _spread(frames, count)])
+
+
+def _spread(frames: np.ndarray, count: int) -> np.ndarray:
+    return frames[evenly_spaced(0, len(frames), count).astype(int)]

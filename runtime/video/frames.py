@@ -1,0 +1,87 @@
+"""What files and live sources share: finding the video stream, and turning its frames into upright RGB."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from edge.runtime.errors import InputError
+
+MAX_PIXELS = 40_000_000
+"""In one frame. 8K has 35 million."""
+
+OPEN_OPTIONS = {"max_pixels": str(2 * MAX_PIXELS)}
+"""Opening a source decodes a frame or two, before its size can be checked."""
+
+_FILTER = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of a video, in seconds from its start."""
+
+    start: float
+    end: float
+    pixels: np.ndarray
+    """uint8 `(frames, size, size, 3)`."""
+    frames: int = 0
+    """How many frames of a live source were decoded in that time."""
+    dropped: int = 0
+    """How many that no window will show were dropped since the window before."""
+
+
+def video_stream(container: Any) -> Any:
+    """The stream that a player would show. A song's cover picture is not one."""
+    streams = [s for s in container.streams.video if not s.disposition & s.disposition.attached_pic]
+    if not streams:
+        raise InputError("it has sound but no video" if container.streams.audio else "it has no video")
+    best = container.streams.best("video")
+    stream = best if best in streams else streams[0]
+    codec = stream.codec_context
+    if codec is None:
+        raise InputError("its video codec is not supported")
+    if codec.width * codec.height > MAX_PIXELS:
+        raise InputError(
+            f"the video is {codec.width} x {codec.height}, over the limit of {MAX_PIXELS:,} pixels"
+        )
+    codec.options = dict(OPEN_OPTIONS)
+    return stream
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Any failure inside is an InputError. FFmpeg's own text is left out, as it may hold a password."""
+    try:
+        yield
+    except (av.FFmpegError, OSError) as error:
+        raise InputError(f"cannot read the video: {error.strerror}") from None
+
+
+class Converter:
+    """Converts one video's frames: stretched to `size`, or else at the size of the first."""
+
+    def __init__(self, size: int | None) -> None:
+        self._shape = (size, size) if size else None
+        self._turn: tuple[bool, int, int] | None = None
+        self._reformatter = VideoReformatter()
+
+    def __call__(self, frame: Any) -> np.ndarray:
+        self._shape = self._shape or (frame.width, frame.height)
+        self._turn = self._turn or orientation(frame)
+        transposed, down, across = self._turn
+        rgb = self._reformatter.reformat(frame, *self._shape, "rgb24", interpolation=_FILTER, threads=1)
+        pixels = rgb.to_ndarray()
+        return (pixels.swapaxes(0, 1) if transposed else pixels)[::down, ::across]
+
+
+def orientation(frame: Any) -> tuple[bool, int, int]:
+    """Whether the frame is to be transposed, and then the direction of its rows and of its columns."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    transposed = abs(b) > abs(a)
+    down, across = (b, c) if transposed else (d, a)
+    return transposed, -1 if down < 0 else 1, -1 if across < 0 else 1
