@@ -1,4 +1,4 @@
-"""Lists the images in folders."""
+"""Lists the images or videos in folders."""
 
 import os
 from collections.abc import Iterator
@@ -7,15 +7,12 @@ from pathlib import Path
 
 from edge.runtime.errors import EdgeError
 
-_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .avif .tif .tiff .gif .bmp .ppm .pgm .jp2 .heic .heif"
-IMAGE_SUFFIXES = tuple(_SUFFIXES.split())
-"""HEIC cannot be decoded. It is listed so that a phone's photos are reported, not passed over."""
-
 _SORTED_RUN = 100_000
 
 
-def images_in(folder: str | Path) -> Iterator[str]:
-    """Every image at any depth, hidden ones aside. Names are sorted in runs, so that memory stays flat."""
+def files_in(folder: str | Path, suffixes: str) -> Iterator[str]:
+    """Such files at any depth, hidden ones aside. Names are sorted in runs, so that memory stays flat."""
+    endings = tuple(suffixes.split())
     try:
         with os.scandir(folder) as entries:
             while run := sorted(
@@ -26,8 +23,8 @@ def images_in(folder: str | Path) -> Iterator[str]:
                     if name.startswith("."):
                         continue
                     if is_folder:
-                        yield from images_in(path)
-                    elif name.lower().endswith(IMAGE_SUFFIXES):
+                        yield from files_in(path, suffixes)
+                    elif name.lower().endswith(endings):
                         yield path
     except OSError as error:
         raise EdgeError(f"cannot list {folder}: {error.strerror}") from error

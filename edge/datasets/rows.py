@@ -12,7 +12,8 @@ from edge.runtime.errors import EdgeError
 
 JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_LINES)
-COLUMNS = {"image", "video", "question", "answer", "caption", "label"}
+COLUMNS = {"image", "video", "question", "answer", "caption", "label", "videoid"}
+"""The last is MSVD's."""
 _HEADER_WITHIN = 20
 
 
@@ -48,12 +49,20 @@ class Row:
         return "" if value is None else str(value).strip()
 
 
+class NoHeaderError(EdgeError):
+    """A text file names none of the columns."""
+
+
 def read_rows(path: Path) -> Iterator[Row]:
     """The rows that are not blank, one at a time, with column names in lower case."""
+    parse = _json_rows if path.suffix.lower() in (*JSON_LINES, ".json") else _table_rows
+    return parse(path, read_lines(path))
+
+
+def read_lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            parse = _json_rows if path.suffix.lower() in (*JSON_LINES, ".json") else _table_rows
-            yield from parse(path, file)
+            yield from file
     except UnicodeDecodeError as error:
         raise EdgeError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except OSError as error:
@@ -108,4 +117,4 @@ def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]
             while not header[-1]:
                 header.pop()
             return number, delimiter, header
-    raise EdgeError(f"{path} has no header that names its columns, such as image,question,answer")
+    raise NoHeaderError(f"{path} has no header that names its columns, such as image,question,answer")
