@@ -12,8 +12,9 @@ from statistics import fmean
 
 import edge
 from edge.backends.reference import reference_pipeline
-from edge.datasets.examples import Example, read_examples
-from edge.evaluation import predict, with_images_shuffled
+from edge.datasets.examples import Example
+from edge.datasets.questions import read_questions
+from edge.evaluation import predict, with_sources_shuffled
 from edge.metrics.vqa import accuracy
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages
@@ -47,13 +48,13 @@ def main() -> None:
     parser.add_argument("--one-word", action="store_true", help="leave out answers that are comma lists")
     options = parser.parse_args()
     examples = [
-        e for e in read_examples(options.data, "test") if not (options.one_word and "," in e.answers[0])
+        e for e in read_questions(options.data, "test") if not (options.one_word and "," in e.answers[0])
     ]
     print(len(examples), "questions")
     with edge.load(options.float_bundle, backend="cpu") as pipeline:
         expected = predict(pipeline, examples)
         show("FP32", expected, expected, examples)
-        show("FP32, images shuffled", predict(pipeline, with_images_shuffled(examples)), expected, examples)
+        show("FP32, images shuffled", predict(pipeline, with_sources_shuffled(examples)), expected, examples)
     for name, pipeline in int8_pipelines(options.int8_bundle):
         with pipeline:
             show(name, predict(pipeline, examples), expected, examples)

@@ -27,18 +27,18 @@ class Check:
     agreement: float
     float_accuracy: float | None = None
     accuracy: float | None = None
+    chance: float = 0.0
+    """The part of a drop in accuracy that may be luck."""
 
     def holds(self, max_drop: float) -> bool:
         """Changes get a standard error of margin, or a search would stop at the first lucky sample."""
         changed = 100 - self.agreement
         changed += math.sqrt(changed * self.agreement / self.samples)
-        drop = (self.float_accuracy or 0) - (self.accuracy or 0)
+        drop = (self.float_accuracy or 0) - (self.accuracy or 0) - self.chance
         return max(drop, changed / CHANGES_PER_POINT) <= max_drop + 1e-9
 
     def __str__(self) -> str:
-        scores = (
-            "" if self.accuracy is None else f", accuracy {self.float_accuracy:.1f} to {self.accuracy:.1f}"
-        )
+        scores = "" if self.accuracy is None else f", score {self.float_accuracy:.1f} to {self.accuracy:.1f}"
         return f"{self.agreement:.1f}% of {self.samples} outputs unchanged{scores}"
 
 

@@ -1,4 +1,4 @@
-"""Calibrates a model on the user's images, and holds INT8 to an accuracy budget on others."""
+"""Calibrates a model on the user's images or clips, and holds INT8 to an accuracy budget on others."""
 
 import hashlib
 import logging
@@ -6,6 +6,7 @@ import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -16,20 +17,20 @@ from edge.calibration.observers import OBSERVERS
 from edge.calibration.plan import Plan, Precision
 from edge.calibration.search import BudgetError, Check, measure_sensitivity, search
 from edge.calibration.statistics import observe
-from edge.datasets.examples import STOCK_QUESTIONS, Example, by_image
-from edge.metrics.vqa import accuracy
-from edge.models.base import Model, synthetic_images
+from edge.datasets.examples import Example, by_source
+from edge.models.base import Model, synthetic_inputs
 from edge.models.lowering import lower_stages
 from edge.progress import track
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.images import model_pixels
+from edge.runtime.media import Media
+from edge.tasks import task_named
 
 log = logging.getLogger(__name__)
 
 MIN_IMAGES, CALIBRATION_IMAGES, CHECK_IMAGES = 16, 64, 256
-_BATCH = 8
+_BATCH, _STOCK_EACH = 8, 6
 
-Photo = tuple[np.ndarray, list[Example]]
+Sample = tuple[np.ndarray, list[Example]]
 
 
 @dataclass(frozen=True)
@@ -48,32 +49,33 @@ class Budget:
 def calibrate(
     model: Model, data: Sequence[Example], held_out: Sequence[Example] | None, budget: Budget
 ) -> Plan:
-    """Observes images of `data` and checks on others: those of `held_out`, or else a part of `data`."""
+    """Observes inputs of `data` and checks on others: those of `held_out`, or else a part of `data`."""
     seen: set[bytes] = set()
-    photos = _usable_photos(data, model.settings.image_size, seen)
+    media, samples = model.settings.media, usable_samples(data, model.settings.media, seen)
     if held_out is None:
-        pool = list(islice(photos, CALIBRATION_IMAGES + CHECK_IMAGES))
-        _require(len(pool), 2 * MIN_IMAGES, "calibration")
+        pool = list(islice(samples, CALIBRATION_IMAGES + CHECK_IMAGES))
+        _require(pool, 2 * MIN_IMAGES, "calibration", media)
         count = min(CALIBRATION_IMAGES, len(pool) // 2)
         observed, checked = pool[:count], pool[count:]
     else:
-        observed = list(islice(photos, CALIBRATION_IMAGES))
-        _require(len(observed), MIN_IMAGES, "calibration")
-        checked = list(islice(_usable_photos(held_out, model.settings.image_size, seen), CHECK_IMAGES))
-        _require(len(checked), MIN_IMAGES, "the accuracy check, apart from those that calibrate,")
-    plan = _observe(model, torch.from_numpy(np.stack([pixels for pixels, _ in observed])), budget)
+        observed = list(islice(samples, CALIBRATION_IMAGES))
+        _require(observed, MIN_IMAGES, "calibration", media)
+        checked = list(islice(usable_samples(held_out, media, seen), CHECK_IMAGES))
+        _require(checked, MIN_IMAGES, "the accuracy check, apart from those that calibrate,", media)
+    plan = _observe(model, torch.from_numpy(_as_inputs([pixels for pixels, _ in observed])), budget)
     judge = _Judge(model, checked)
     return replace(plan, targets={target: judge.search(plan, target) for target in budget.targets})
 
 
 def calibrate_synthetic(model: Model, budget: Budget) -> Plan:
     """For random weights, whose accuracy means nothing: every layer is INT8."""
-    return _observe(model, synthetic_images(MIN_IMAGES, model.settings.image_size, seed=2), budget)
+    count = max(MIN_IMAGES // model.settings.preprocessing.images, 1)
+    return _observe(model, synthetic_inputs(model.settings.media, count, seed=2), budget)
 
 
 def stored_plan(plan: Plan | None, budget: Budget) -> Plan:
     """A checkpoint's calibration, if the loss that was measured with it is within the budget."""
-    remedy = "give images with --calib, or labelled questions with --data"
+    remedy = "give inputs with --calib, or labelled ones with --data"
     if plan is None:
         raise EdgeError(f"the checkpoint has no INT8 calibration for these settings; {remedy}")
     for target in budget.targets:
@@ -86,9 +88,21 @@ def stored_plan(plan: Plan | None, budget: Budget) -> Plan:
     return plan
 
 
-def _observe(model: Model, images: torch.Tensor, budget: Budget) -> Plan:
-    log.info("calibrating on %d images", len(images))
-    batches = [(batch,) for batch in images.to(next(model.parameters()).device).split(_BATCH)]
+def _as_inputs(samples: Sequence[np.ndarray]) -> np.ndarray:
+    """A clip's frames are alike, so each clip lends just one, and those are made into clips again."""
+    if samples[0].ndim == 3:
+        return np.stack(samples)
+    count = len(samples[0])
+    frames = np.stack([clip[index % count] for index, clip in enumerate(samples)])
+    return np.resize(frames, (-(-len(frames) // count), *samples[0].shape))
+
+
+def _observe(model: Model, inputs: torch.Tensor, budget: Budget) -> Plan:
+    weight = model.settings.preprocessing.images
+    log.info("calibrating on %d images", images := len(inputs) * weight)
+    batches = [
+        (batch,) for batch in inputs.to(next(model.parameters()).device).split(max(_BATCH // weight, 1))
+    ]
     modules = {name: stage.module for name, stage in model.stages().items() if stage.int8}
     try:
         stages = {name: observe(module, batches, budget.observer) for name, module in modules.items()}
@@ -98,19 +112,19 @@ def _observe(model: Model, images: torch.Tensor, budget: Budget) -> Plan:
     for name, module in modules.items():
         for target, noise in measure_sensitivity(module, stages[name], budget.targets, batches).items():
             targets[target].sensitivity.update({f"{name}/{layer}": value for layer, value in noise.items()})
-    return Plan(budget.observer, len(images), budget.max_drop, stages, targets)
+    return Plan(budget.observer, images, budget.max_drop, stages, targets)
 
 
 class _Judge:
-    """Compares quantized models with the float model, on the same questions."""
+    """Compares quantized models with the float model, on the same inputs and questions."""
 
-    def __init__(self, model: Model, photos: Sequence[Photo]) -> None:
-        stock = cycle(STOCK_QUESTIONS)
-        self._model, self._photos = model, []
-        for pixels, examples in photos:
-            asked = [e for e in examples if e.question] or [Example(None, text) for text in islice(stock, 6)]
-            self._photos.append((pixels, asked))
-        self._examples = [example for _, examples in self._photos for example in examples]
+    def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
+        self._model, self._task, self._samples = model, task_named(model.task), []
+        stock, count = cycle(self._task.stock_questions), min(len(self._task.stock_questions), _STOCK_EACH)
+        for pixels, examples in samples:
+            asked = [e for e in examples if e.question or e.answers]
+            self._samples.append((pixels, asked or [Example(None, text) for text in islice(stock, count)]))
+        self._examples = [example for _, examples in self._samples for example in examples]
         self._expected = self._predict("cpu", None)
 
     def search(self, plan: Plan, target: str) -> Precision:
@@ -133,44 +147,46 @@ class _Judge:
             self._model, lower_stages(self._model, target, plan, simulate=True)
         ) as pipeline:
             results = pipeline.stream(
-                (pixels, [e.question for e in examples]) for pixels, examples in self._photos
+                (pixels, [e.question for e in examples]) for pixels, examples in self._samples
             )
-            groups = track(results, "checking accuracy", len(self._photos))
+            groups = track(results, "checking accuracy", len(self._samples))
             return [None if answer.error else answer.text for answers in groups for answer in answers]
 
     def _compare(self, found: Sequence[str | None]) -> Check:
-        same = [a == b for a, b in zip(found, self._expected, strict=True) if b is not None]
+        pairs = zip(found, self._expected, strict=True)
+        same = [agreed for a, b in pairs if b is not None for agreed in self._task.unchanged(a, b)]
         if not same:
-            raise EdgeError("the float model answers none of the held-out questions")
+            raise EdgeError("the float model gives a result for none of the held-out inputs")
         labelled = [index for index, example in enumerate(self._examples) if example.answers]
+        if not labelled:
+            return Check(len(same), 100 * fmean(same))
         examples = [self._examples[index] for index in labelled]
-        scores = [
-            accuracy([side[i] for i in labelled], examples)["accuracy"]
-            for side in (self._expected, found)
-            if labelled
-        ]
-        return Check(len(same), 100 * sum(same) / len(same), *scores)
+        before, after = (
+            self._task.points([side[i] for i in labelled], examples) for side in (self._expected, found)
+        )
+        chance = self._task.chance(np.subtract(before, after).tolist())
+        return Check(len(same), 100 * fmean(same), fmean(before), fmean(after), chance)
 
 
-def _usable_photos(examples: Sequence[Example], size: int, seen: set[bytes]) -> Iterator[Photo]:
+def usable_samples(examples: Sequence[Example], media: Media, seen: set[bytes]) -> Iterator[Sample]:
     """In a seeded random order, without those that are damaged, blank or in `seen`."""
-    groups = list(by_image(examples).items())
+    groups = list(by_source(examples).items())
     random.Random(0).shuffle(groups)
     for path, group in groups:
         try:
-            pixels = model_pixels(path, size)
+            pixels = media.read(path, threads=0)
         except InputError as error:
             log.warning("skipping %s: %s", path, error)
             continue
         digest = hashlib.sha256(pixels.tobytes()).digest()
-        if digest not in seen and pixels.std((0, 1)).max() >= 2:
+        if digest not in seen and pixels.reshape(-1, 3).std(0).max() >= 2:
             seen.add(digest)
             yield pixels, group
 
 
-def _require(found: int, needed: int, purpose: str) -> None:
-    if found < needed:
+def _require(found: Sequence[Sample], needed: int, purpose: str, media: Media) -> None:
+    if len(found) < needed:
         raise EdgeError(
-            f"{purpose} needs {needed} or more different images that are not blank, and found {found}; "
-            "give a few hundred like those that the model will see"
+            f"{purpose} needs {needed} or more different {media.noun}s that are not blank, and found "
+            f"{len(found)}; give a few hundred like those that the model will see"
         )

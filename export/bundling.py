@@ -21,7 +21,6 @@ from edge.runtime.bundle import (
     TORCH,
     Bundle,
     Manifest,
-    Preprocessing,
     StageSpec,
     TensorSpec,
     Variant,
@@ -50,8 +49,7 @@ def export_bundle(
         log.info("exporting the %s variant", target)
         variants[target], parity[target] = _export_variant(checkpoint, target, files)
     files |= {f"{TORCH}/{name}": data for name, data in checkpoint.files(whole=True).items()}
-    preprocessing = Preprocessing(model.settings.image_size)
-    settings = asdict(model.settings)
+    settings, preprocessing = asdict(model.settings), model.settings.preprocessing
     manifest = Manifest(model.task, model.name, settings, preprocessing, checkpoint.random_weights, variants)
     sizes = {name: len(data) for name, data in files.items()}
     return write_bundle(out, manifest, files, render_report(checkpoint, manifest, sizes, parity, checked_now))

@@ -38,14 +38,16 @@ def _dequantize(q: Any, scale: Any, zero: Any) -> Any:
 def to_onnx(stage: Stage) -> onnx.ModelProto:
     """Only the number of rows is left open."""
     example, batch = stage.example(3), torch.export.Dim("batch")
-    rows = [{0: torch.export.Dim(f"{name}_rows") if name in stage.own_rows else batch} for name in example]
+    rows = torch.export.ShapesCollection()
+    for name, tensor in example.items():
+        rows[tensor] = {0: torch.export.Dim(f"{name}_rows") if name in stage.own_rows else batch}
     with _quiet():
         program = torch.onnx.export(
             stage.module,
             tuple(example.values()),
             input_names=list(example),
             output_names=list(stage.outputs),
-            dynamic_shapes=tuple(rows),
+            dynamic_shapes=tuple(rows.dynamic_shapes(stage.module, tuple(example.values())).values()),
             opset_version=OPSET,
             custom_translation_table={
                 torch.ops.edge.quantize.default: _quantize,

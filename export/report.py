@@ -12,6 +12,7 @@ from edge.calibration.watch import Seen, watch
 from edge.models.base import Model
 from edge.models.checkpoint import Checkpoint
 from edge.runtime.bundle import Manifest
+from edge.tasks import task_named
 
 
 @torch.no_grad()
@@ -52,6 +53,8 @@ def render_report(
     return environment.from_string(files("edge.export").joinpath("report.html").read_text("utf-8")).render(
         manifest=manifest,
         plan=plan,
+        task=task_named(manifest.task),
+        stages=checkpoint.model.stages(),
         checked_now=checked_now,
         layers=layers,
         total=total,

@@ -34,6 +34,7 @@ def violations(model: onnx.ModelProto) -> list[str]:
 class _Rules:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        self._pixels = {v.name for v in graph.input if v.type.tensor_type.elem_type == onnx.TensorProto.UINT8}
         self._writer = {name: node for node in graph.node for name in node.output}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in graph.node:
@@ -43,6 +44,8 @@ class _Rules:
     def of(self, node: NodeProto) -> Iterator[str]:
         if node.domain not in ("", "ai.onnx"):
             yield "it is not a standard operator"
+        if self._pixels.intersection(node.input) and node.op_type not in ("Cast", "Shape"):
+            yield "a uint8 input must be cast before anything else"
         if node.op_type in _BANNED:
             yield _BANNED[node.op_type]
         elif node.op_type in (_Q, _DQ):

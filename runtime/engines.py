@@ -107,7 +107,7 @@ class EngineCache:
         saved = [folder / _LIMITS for folder in self._folders if (folder / _LIMITS).is_file()]
         with suppress(OSError, ValueError, TypeError):
             return Limits(**json.loads(max(saved, key=lambda path: path.stat().st_mtime).read_bytes()))
-        return Limits(default_batch_size(self._gpu))
+        return Limits(default_batch_size(self._gpu, self._bundle))
 
     def build_all(self, limits: Limits) -> Path:
         """Builds every graph, and makes `limits` the default for later loads. Returns the engines' folder."""
@@ -170,7 +170,7 @@ def build_engines(bundle: Bundle, device: int, max_batch: int | None, workspace_
         with suppress(UnavailableError):
             gpu = stack.enter_context(closing(Gpu(device)))
             stack.enter_context(gpu.current())
-        limits = Limits(default_batch_size(gpu) if max_batch is None else max_batch, workspace_mib)
+        limits = Limits(default_batch_size(gpu, bundle) if max_batch is None else max_batch, workspace_mib)
         return EngineCache(bundle, gpu).build_all(limits)
 
 

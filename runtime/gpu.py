@@ -124,6 +124,16 @@ class Gpu:
         else:
             call("cuMemcpyHtoDAsync", target.pointer, source.ctypes.data, source.nbytes, self.stream)
 
+    def copy_slots(self, cache: DeviceArray, source: DeviceArray, step: int) -> None:
+        """Writes `(rows, heads, n, width)` to the `step`th `n` slots of `(rows, heads, slots, width)`."""
+        copy, lines = driver().CUDA_MEMCPY2D(), math.prod(source.shape[:2])
+        width, pitch = source.nbytes // lines, cache.nbytes // math.prod(cache.shape[:2])
+        copy.srcMemoryType = copy.dstMemoryType = driver().CUmemorytype.CU_MEMORYTYPE_DEVICE
+        copy.srcDevice, copy.srcPitch = source.pointer, width
+        copy.dstDevice, copy.dstPitch, copy.dstXInBytes = cache.pointer, pitch, step * width
+        copy.WidthInBytes, copy.Height = width, lines
+        call("cuMemcpy2DAsync", copy, self.stream)
+
     def download(self, source: DeviceArray) -> np.ndarray:
         array = np.empty(source.shape, source.dtype)
         call("cuMemcpyDtoHAsync", array.ctypes.data, source.pointer, source.nbytes, self.stream)

@@ -1,24 +1,47 @@
 """What every task's pipeline shares: a backend, a feed that runs one batch ahead, and a lock."""
 
+import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-from edge.runtime.backends.contract import Backend
-from edge.runtime.errors import EdgeError
+import numpy as np
+from tokenizers import Tokenizer
+
+from edge.runtime.backends.contract import Backend, Tensor
+from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.feeds.host import Batch, HostFeed
+from edge.runtime.sources import public_name
 
 Item = TypeVar("Item")
-Self = TypeVar("Self", bound="Pipeline")
+Self = TypeVar("Self", bound="Pipeline[Any]")
+Kind = TypeVar("Kind", bound="Result")
+
+NOT_FINITE = "the model's output is not finite"
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    score: float
+    """The model's probability for it."""
+    error: str | None = None
+    """In a stream, why this input has no result. The text is then empty."""
+
+    @classmethod
+    def failed(cls: type[Kind], cause: str) -> Kind:
+        return cls("", 0.0, cause)
 
 
 def batches(
     feed: HostFeed, inputs: Iterable[tuple[Any, Item]], size: int
 ) -> Iterator[tuple[Batch, list[Item]]]:
-    """Decodes `(image, item)` pairs in batches, in order. The next batch decodes while the caller works.
+    """Decodes `(source, item)` pairs in batches, in order. The next batch decodes while the caller works.
 
     If `inputs` raises, what it gave before is still delivered.
     """
@@ -40,14 +63,24 @@ def batches(
         raise failure
 
 
-class Pipeline:
+class Pipeline(ABC, Generic[Kind]):
     """Threads may share a pipeline. Close it, or use it in a `with` block."""
 
-    def __init__(self, backend: Backend, feed: HostFeed) -> None:
-        self.backend, self.feed = backend, feed
+    takes_questions: ClassVar[bool] = True
+
+    def __init__(self, backend: Backend, feed: HostFeed, tokenizer: Tokenizer, labels: Sequence[str]) -> None:
+        self.backend, self.feed, self.tokenizer, self.labels = backend, feed, tokenizer, labels
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, _release, backend, feed)
         self._finalizer.atexit = False
+
+    def stream(self, requests: Iterable[tuple[Any, str | Iterable[str]]]) -> Iterator[list[Kind]]:
+        """For each `(input, questions)`, in order, the list of its results. It reads two batches ahead."""
+        self._require_open()
+        listed = ((source, [asked] if isinstance(asked, str) else list(asked)) for source, asked in requests)
+        for batch, questions in batches(self.feed, listed, self.backend.batch_size):
+            yield from self._results(batch, questions)
+            self._require_open()
 
     def close(self) -> None:
         with self._lock:
@@ -59,6 +92,22 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @abstractmethod
+    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
+        """For each row, a result for each of its questions."""
+
+    def _one(self, source: Any, questions: Iterable[str]) -> list[Kind]:
+        (results,) = self.stream([(source, questions)])
+        for result in results:
+            if result.error:
+                named = isinstance(source, (str, os.PathLike))
+                raise InputError(f"{public_name(source)}: {result.error}" if named else result.error)
+        return results
+
+    def _several(self, sources: Any, requests: Iterable[tuple[Any, str]]) -> list[Kind] | Iterator[Kind]:
+        results = (found[0] for found in self.stream((source, [text]) for source, text in requests))
+        return list(results) if isinstance(sources, (list, tuple)) else results
+
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise EdgeError("the pipeline is closed")
@@ -68,6 +117,36 @@ class Pipeline:
         with self._lock:
             self._require_open()
             yield
+
+
+class UnaskedPipeline(Pipeline[Kind]):
+    """For a task with one result for each input. In `stream`, the question is the empty text."""
+
+    takes_questions = False
+    result: type[Kind]
+
+    @abstractmethod
+    def infer(self, pixels: Tensor) -> list[Kind]:
+        """The results for one batch, as the feed gives it."""
+
+    def _each(self, sources: Any) -> Any:
+        if self.feed.media.is_one(sources):
+            return self._one(sources, [""])[0]
+        return self._several(sources, ((source, "") for source in sources))
+
+    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
+        results, pixels = (
+            {row: self.result.failed(cause) for row, cause in batch.errors.items()},
+            batch.pixels,
+        )
+        if isinstance(pixels, np.ndarray):
+            (spec,) = self.backend.stages["encode"].inputs.values()
+            pixels = pixels.astype(spec.dtype, copy=False)
+        if len(results) < len(questions):
+            with self._exclusive():
+                results = dict(enumerate(self.infer(pixels))) | results
+        refusal = self.result.failed("this model takes no question")
+        return [[refusal if text else results[row] for text in texts] for row, texts in enumerate(questions)]
 
 
 def _release(backend: Backend, feed: HostFeed) -> None:

@@ -6,44 +6,26 @@ answer(state, regions, owner) -> index, score, logits     question i is about re
 """
 
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat, zip_longest
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from edge.runtime.backends.contract import Backend, Tensor
+from edge.runtime.backends.contract import Tensor
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.feeds.host import Batch, HostFeed
-from edge.runtime.images import is_one_image
-from edge.runtime.pipeline import Pipeline, batches
+from edge.runtime.feeds.host import Batch
+from edge.runtime.pipeline import NOT_FINITE, Pipeline, Result
 from edge.runtime.text import pad, token_ids
 
 
 @dataclass(frozen=True)
-class Answer:
-    text: str
-    score: float
-    """The model's probability for this answer."""
-    error: str | None = None
-    """In a stream, why this input has no answer. The text is then empty."""
-
-    @classmethod
-    def failed(cls, cause: str) -> "Answer":
-        return cls("", 0.0, cause)
+class Answer(Result):
+    pass
 
 
-_NOT_FINITE = Answer.failed("the model's output is not finite")
-
-
-class VqaPipeline(Pipeline):
-    def __init__(self, backend: Backend, feed: HostFeed, tokenizer: Tokenizer, labels: Sequence[str]) -> None:
-        super().__init__(backend, feed)
-        self.tokenizer, self.labels = tokenizer, labels
-
+class VqaPipeline(Pipeline[Answer]):
     def answer(self, image: Any, question: Any) -> Any:
         """Answers questions about images.
 
@@ -58,24 +40,9 @@ class VqaPipeline(Pipeline):
         one among them gets an `Answer` with `error` set, whereas a call about one image raises InputError.
         """
         single = isinstance(question, str) or not isinstance(question, Iterable)
-        if is_one_image(image):
-            (answers,) = self.stream([(image, [question] if single else question)])
-            named = isinstance(image, (str, os.PathLike))
-            for answer in answers:
-                if answer.error:
-                    raise InputError(f"{image}: {answer.error}" if named else answer.error)
-            return answers[0] if single else answers
-        pairs = zip(image, repeat(question)) if single else _in_step(image, question)
-        results = (answers[0] for answers in self.stream((source, [text]) for source, text in pairs))
-        return list(results) if isinstance(image, (list, tuple)) else results
-
-    def stream(self, requests: Iterable[tuple[Any, str | Iterable[str]]]) -> Iterator[list[Answer]]:
-        """For each `(image, questions)`, in order, the list of its answers. It reads two batches ahead."""
-        self._require_open()
-        listed = ((image, [asked] if isinstance(asked, str) else list(asked)) for image, asked in requests)
-        for batch, questions in batches(self.feed, listed, self.backend.batch_size):
-            yield from self._answer_batch(batch, questions)
-            self._require_open()
+        if self.feed.media.is_one(image):
+            return self._one(image, [question])[0] if single else self._one(image, question)
+        return self._several(image, zip(image, repeat(question)) if single else _in_step(image, question))
 
     def choose(
         self, regions: Tensor, tokens: Sequence[Tensor], owner: Tensor
@@ -94,7 +61,7 @@ class VqaPipeline(Pipeline):
         tokens = pad(questions, width)
         return [np.ascontiguousarray(piece) for piece in np.hsplit(tokens, tokens.shape[1] // width)]
 
-    def _answer_batch(self, batch: Batch, questions: list[list[str]]) -> list[list[Answer]]:
+    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Answer]]:
         answers: dict[tuple[int, int], Answer] = {}
         todo = []
         with self._exclusive():
@@ -116,7 +83,9 @@ class VqaPipeline(Pipeline):
                 indices, scores = self.choose(regions, self.split(ids), owner)
                 for place, index, score in zip(places, indices.tolist(), scores.tolist(), strict=True):
                     answers[place] = (
-                        Answer(self.labels[index], score) if math.isfinite(score) else _NOT_FINITE
+                        Answer(self.labels[index], score)
+                        if math.isfinite(score)
+                        else Answer.failed(NOT_FINITE)
                     )
             if regions is not None and not todo:
                 self.backend.fetch(regions)  # The batch's memory must outlive the work on it.

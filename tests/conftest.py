@@ -14,6 +14,7 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+import edge
 from edge.cpp_ext.build import SOURCES, cached_library, compile_library
 from edge.cpp_ext.library import Library, load_library
 
@@ -25,7 +26,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 COLOURS = {"red": (220, 40, 40), "green": (40, 200, 60), "blue": (40, 70, 220), "yellow": (230, 220, 40)}
+CAPTIONS = {
+    "red": "a red box",
+    "green": "the green box isn't moving at all",
+    "blue": "a blue box moves about",
+    "yellow": "something yellow",
+}
 TINY = ["--set", "image_size=96", "--set", "width=32"]
+BACKENDS = [
+    ("cpu", "bundle"),
+    ("cpu", "float_bundle"),
+    ("simulated", "bundle"),
+    *(
+        pytest.param((name, kind), marks=pytest.mark.gpu)
+        for name in ("tensorrt", "cuda")
+        for kind in ("bundle", "float_bundle")
+    ),
+]
 
 
 def pytest_collection_modifyitems(items):
@@ -105,6 +122,36 @@ def emulated_library(tmp_path_factory):
     return Library(target)
 
 
+@pytest.fixture
+def driver(monkeypatch, request):
+    if HAS_GPU:
+        pytest.skip("this machine has a real GPU")
+    from tests import simulated_gpu
+
+    return simulated_gpu.install(monkeypatch, request.getfixturevalue("emulated_library"))
+
+
+def open_on(request, path):
+    """A pipeline on the backend that a parameter from `BACKENDS` names."""
+    name, kind = request.param
+    if name == "simulated":
+        request.getfixturevalue("driver")
+    elif name == "tensorrt":
+        skip_unless_tensorrt_runs(kind)
+    return edge.load(path, backend=name.replace("simulated", "tensorrt"), batch_size=6, feed="host")
+
+
+def skip_unless_tensorrt_runs(kind):
+    from edge.runtime import engines
+
+    try:
+        version = tuple(map(int, engines.tensorrt().__version__.split(".")[:2]))
+    except edge.EdgeError as error:
+        pytest.skip(str(error))
+    if engines.is_rtx() and version < (1, 7) and kind == "bundle":
+        pytest.skip("TensorRT-RTX builds INT8 convolutions from 1.7")
+
+
 @pytest.fixture(scope="session")
 def gpu_library():
     major, minor = torch.cuda.get_device_capability()
@@ -169,22 +216,19 @@ def checkpoint(train_command, tmp_path_factory):
     return folder
 
 
-def _export(checkpoint, folder, *options):
-    assert (
-        edge_main("export", "--model", "vqa_relation", "--checkpoint", checkpoint, "--out", folder, *options)
-        == 0
-    )
+def export(checkpoint, folder, *options, model="vqa_relation"):
+    assert edge_main("export", "--model", model, "--checkpoint", checkpoint, "--out", folder, *options) == 0
     return folder
 
 
 @pytest.fixture(scope="session")
 def bundle(checkpoint, tmp_path_factory):
-    return _export(checkpoint, tmp_path_factory.mktemp("int8"), "--int8")
+    return export(checkpoint, tmp_path_factory.mktemp("int8"), "--int8")
 
 
 @pytest.fixture(scope="session")
 def float_bundle(checkpoint, tmp_path_factory):
-    return _export(checkpoint, tmp_path_factory.mktemp("float"))
+    return export(checkpoint, tmp_path_factory.mktemp("float"))
 
 
 @pytest.fixture
@@ -196,3 +240,45 @@ def bundle_copy(bundle, tmp_path):
 def photos(data):
     """Held-out files, red, green, blue and yellow in turn."""
     return sorted((data / "test").iterdir())
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Videos in the order of `COLOURS`, with captions of different lengths."""
+    from tests.videos import write_video
+
+    folder = tmp_path_factory.mktemp("clips")
+    for split, seeds in (("train", range(120)), ("test", range(120, 132))):
+        rows = [("video", "caption")]
+        for seed in seeds:
+            colour, name = list(COLOURS)[seed % 4], f"{split}/{seed}.mp4"
+            write_video(folder / name, [np.asarray(picture(colour, 3 * seed + i)) for i in range(3)])
+            rows += [(name, CAPTIONS[colour].capitalize() + "."), (name, CAPTIONS[colour])]
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows(rows)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def videos(clips):
+    return sorted((clips / "test").iterdir())
+
+
+@pytest.fixture(scope="session")
+def caption_checkpoint(backbone, clips, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("captioner")
+    command = ["train", "--model", "video_deliberation", "--data", clips, "--set", f"backbone={backbone}"]
+    command += [*TINY, "--set", "frames=2", "--set", "max_words=9", "--epochs", 16, "--batch-size", 16]
+    assert edge_main(*command, "--learning-rate", 0.02, "--out", folder) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def caption_bundle(caption_checkpoint, tmp_path_factory):
+    return export(caption_checkpoint, tmp_path_factory.mktemp("int8"), "--int8", model="video_deliberation")
+
+
+@pytest.fixture(scope="session")
+def caption_float_bundle(caption_checkpoint, tmp_path_factory):
+    folder, target = tmp_path_factory.mktemp("float"), [] if HAS_GPU else ["--target", "cpu"]
+    return export(caption_checkpoint, folder, *target, model="video_deliberation")

@@ -6,6 +6,7 @@ the real bindings, which check its arguments, and every TensorRT name must exist
 
 import ctypes
 import itertools
+import re
 import threading
 from contextlib import suppress
 from functools import partial
@@ -75,8 +76,13 @@ class Driver:
                 return real.CUdeviceptr(memory.ctypes.data) if name == "cuMemAlloc" else memory.ctypes.data
             case "cuMemsetD8Async", pointer, value, size, _:
                 ctypes.memset(int(pointer), value, size)
+            case "cuMemcpy2DAsync", copy, _:
+                for line in range(copy.Height):
+                    target = int(copy.dstDevice) + line * copy.dstPitch + copy.dstXInBytes
+                    source = int(copy.srcDevice) + line * copy.srcPitch
+                    self.enqueue(partial(ctypes.memmove, target, source, copy.WidthInBytes))
             case _, target, source, size, *_ if name.startswith("cuMemcpy"):
-                ctypes.memmove(int(target), int(source), size)
+                self.enqueue(partial(ctypes.memmove, int(target), int(source), size))
             case "cuStreamCreate", _:
                 return self._handle(real.CUstream)
             case "cuEventCreate", _:
@@ -140,7 +146,10 @@ def install(monkeypatch, library):
             return True
 
         def _execute(self):
-            types = {i.name: i.type.removeprefix("tensor(")[:-1] for i in self._session.get_inputs()}
+            types = {
+                i.name: re.sub("float$", "float32", i.type[len("tensor(") : -1])
+                for i in self._session.get_inputs()
+            }
             inputs = {name: view(self._addresses[name], self._shapes[name], types[name]) for name in types}
             for output, value in zip(
                 self._session.get_outputs(), self._session.run(None, inputs), strict=True

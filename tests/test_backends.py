@@ -15,56 +15,16 @@ import edge
 from edge.cpp_ext import library
 from edge.runtime import read_image
 from edge.runtime.backends import graphs
-from tests.conftest import COLOURS, HAS_GPU
+from tests.conftest import BACKENDS, COLOURS, HAS_GPU, open_on, skip_unless_tensorrt_runs
 
 COLOUR, RED = "What colour is it?", "Is it red?"
 LONG = "tell me is it " * 10 + COLOUR
 
 
-@pytest.fixture
-def driver(monkeypatch, request):
-    if HAS_GPU:
-        pytest.skip("this machine has a real GPU")
-    from tests import simulated_gpu
-
-    return simulated_gpu.install(monkeypatch, request.getfixturevalue("emulated_library"))
-
-
-@pytest.fixture(
-    params=[
-        ("cpu", "bundle"),
-        ("cpu", "float_bundle"),
-        ("simulated", "bundle"),
-        *(
-            pytest.param((name, kind), marks=pytest.mark.gpu)
-            for name in ("tensorrt", "cuda")
-            for kind in ("bundle", "float_bundle")
-        ),
-    ],
-    ids="-".join,
-)
+@pytest.fixture(params=BACKENDS, ids="-".join)
 def vqa(request):
-    name, kind = request.param
-    path = request.getfixturevalue(kind)
-    if name == "simulated":
-        request.getfixturevalue("driver")
-    elif name == "tensorrt":
-        _skip_unless_tensorrt_runs(kind)
-    with edge.load(
-        path, backend=name.replace("simulated", "tensorrt"), batch_size=6, feed="host"
-    ) as pipeline:
+    with open_on(request, request.getfixturevalue(request.param[1])) as pipeline:
         yield pipeline
-
-
-def _skip_unless_tensorrt_runs(kind):
-    from edge.runtime import engines
-
-    try:
-        version = tuple(map(int, engines.tensorrt().__version__.split(".")[:2]))
-    except edge.EdgeError as error:
-        pytest.skip(str(error))
-    if engines.is_rtx() and version < (1, 7) and kind == "bundle":
-        pytest.skip("TensorRT-RTX builds INT8 convolutions from 1.7")
 
 
 def assert_same(found, expected):
@@ -202,7 +162,7 @@ def test_bench_reports_the_kernels_or_their_absence(cli, bundle, driver, monkeyp
 @pytest.mark.parametrize("name", ["tensorrt", "cuda"])
 def test_the_kernels_agree_with_the_plain_graph_on_a_gpu(float_bundle, gpu_library, name):
     if name == "tensorrt":
-        _skip_unless_tensorrt_runs("float_bundle")
+        skip_unless_tensorrt_runs("float_bundle")
     with edge.load(float_bundle, backend=name, feed="host") as vqa:
         assert vqa.backend.races, vqa.backend.why_no_kernels
 

@@ -63,7 +63,7 @@ def test_a_run_that_cannot_start_exits_with_2(cli, bundle, photos, tmp_path):
     (tmp_path / "rows.csv").write_text("image\na.jpg")
     for arguments, cause in [
         ((bundle, photos[0]), "--question"),
-        ((bundle, "-q", COLOUR), "name an image"),
+        ((bundle, "-q", COLOUR), "name some images"),
         ((bundle, tmp_path, "-q", COLOUR), "no images"),
         ((bundle, "--manifest", tmp_path / "rows.csv"), "no question"),
         ((tmp_path, photos[0], "-q", COLOUR), "not a bundle"),

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge import EdgeError
-from edge.datasets.examples import Example, read_examples
-from edge.datasets.files import images_in
+from edge.datasets.examples import Example
+from edge.datasets.files import files_in
+from edge.datasets.questions import read_questions
 from edge.metrics.vqa import accuracy, normalize, score
+from edge.runtime.media import Images
 
 CLEAN = 'image,question,answer\nphotos/a.jpg,"Café, or not?",yes\nb.jpg,How many?,2\n'
 LINES = (
@@ -21,7 +23,7 @@ LINES = (
 
 def read(tmp_path, text, name="rows.csv"):
     (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return read_examples(tmp_path / name, "test")
+    return read_questions(tmp_path / name, "test")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_whatever_csv_writes_is_read_back(tmp_path_factory, rows, delimiter):
         csv.writer(file, delimiter=delimiter).writerows(
             [("image", "question", "answer"), *(("a.jpg", *r) for r in rows)]
         )
-    assert [(e.question, *e.answers) for e in read_examples(path, "test")] == [
+    assert [(e.question, *e.answers) for e in read_questions(path, "test")] == [
         (q.strip(), a.strip()) for q, a in rows
     ]
 
@@ -93,11 +95,11 @@ def test_vqa_json_is_read_for_the_right_split(tmp_path):
         Example(tmp_path / "val2014/COCO_val2014_000000000025.jpg", "val2014", ("tree",) * 10, "other", "7")
     ]
     assert (
-        read_examples(tmp_path, "test")
-        == read_examples(tmp_path / "v2_mscoco_val2014_annotations.json", "test")
+        read_questions(tmp_path, "test")
+        == read_questions(tmp_path / "v2_mscoco_val2014_annotations.json", "test")
         == expected
     )
-    assert read_examples(tmp_path, "train")[0].question == "train2014"
+    assert read_questions(tmp_path, "train")[0].question == "train2014"
 
 
 def test_a_folder_lists_its_images_in_order(tmp_path):
@@ -105,7 +107,9 @@ def test_a_folder_lists_its_images_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert list(images_in(tmp_path)) == [str(tmp_path / name) for name in ("a.png", "b.JPG", "c/d.webp")]
+    assert list(files_in(tmp_path, Images.suffixes)) == [
+        str(tmp_path / name) for name in ("a.png", "b.JPG", "c/d.webp")
+    ]
 
 
 @pytest.mark.parametrize(("matches", "expected"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (10, 1)])

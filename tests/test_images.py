@@ -17,6 +17,7 @@ from edge.models.base import synthetic_images
 from edge.runtime import read_image
 from edge.runtime.feeds import open_feed
 from edge.runtime.images import model_pixels
+from edge.runtime.media import Images
 
 SCENE = synthetic_images(1, 160)[0, :120].numpy()
 TO_STORED = {
@@ -145,7 +146,7 @@ def test_a_large_jpeg_decoded_at_reduced_size_matches_a_full_decode():
 @pytest.fixture(params=[None, pytest.param(0, marks=pytest.mark.gpu)])
 def dali(request):
     pytest.importorskip("nvidia.dali")
-    with closing(open_feed("dali", 64, 16, request.param)) as feed:
+    with closing(open_feed("dali", Images(64), 16, request.param)) as feed:
         yield feed
 
 

@@ -51,7 +51,7 @@ class CudaBackend(GraphBackend):
         checkpoint = bundled_checkpoint(bundle)
         if checkpoint.plan and self.gpu.capability < (8, 0):
             raise EdgeError(f"the INT8 kernels need compute capability 8.0, which the {self.gpu.name} lacks")
-        batch_size = options.batch_size or default_batch_size(self.gpu)
+        batch_size = options.batch_size or default_batch_size(self.gpu, bundle)
         self._device = torch.device("cuda", options.device)
         self._stream = torch.cuda.ExternalStream(int(self.gpu.stream), self._device)
         # Every graph copies its results out before it ends, so all can share their working memory.

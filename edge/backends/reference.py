@@ -1,6 +1,7 @@
 """Runs stages in plain PyTorch, with INT8 simulated. The accuracy check uses it; users do not."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -10,7 +11,8 @@ from edge.runtime.backends.contract import Backend, Tensor
 from edge.runtime.bundle import StageSpec
 from edge.runtime.feeds.host import HostFeed
 from edge.runtime.gpu import require_gpu
-from edge.runtime.vqa import VqaPipeline
+from edge.runtime.loading import PIPELINES
+from edge.runtime.pipeline import Pipeline
 
 
 def torch_device(index: int) -> torch.device:
@@ -23,10 +25,9 @@ def torch_device(index: int) -> torch.device:
 
 class ReferenceBackend(Backend):
     name = "reference"
-    batch_size = 8
 
-    def __init__(self, stages: Mapping[str, Stage]) -> None:
-        self._stages = dict(stages)
+    def __init__(self, stages: Mapping[str, Stage], batch_size: int) -> None:
+        self._stages, self.batch_size = dict(stages), batch_size
         self.stages = {
             name: StageSpec("", describe(stage.example(1)), {}, 0) for name, stage in stages.items()
         }
@@ -38,6 +39,7 @@ class ReferenceBackend(Backend):
         self._stages.clear()
 
 
-def reference_pipeline(model: Model, stages: Mapping[str, Stage]) -> VqaPipeline:
-    feed = HostFeed(model.settings.image_size)
-    return VqaPipeline(ReferenceBackend(stages), feed, model.vocabulary.tokenizer, model.vocabulary.labels)
+def reference_pipeline(model: Model, stages: Mapping[str, Stage]) -> Pipeline[Any]:
+    feed, words = HostFeed(model.settings.media), model.vocabulary
+    backend = ReferenceBackend(stages, max(8 // model.settings.preprocessing.images, 1))
+    return PIPELINES[model.task](backend, feed, words.tokenizer, words.labels)

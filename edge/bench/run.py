@@ -15,15 +15,17 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from edge.bench.systems import Steps, Workload, bare_engine_steps, pipeline_steps
-from edge.bench.workload import load_workload
+from edge.bench.systems import Steps, bare_engine_steps, pipeline_steps
+from edge.bench.workload import Workload, load_workload
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.bundle import Bundle
 from edge.runtime.engines import tensorrt
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.loading import load
 from edge.runtime.machine import usable_cores
-from edge.runtime.vqa import VqaPipeline
+from edge.runtime.media import Clips
+from edge.runtime.pipeline import Pipeline
+from edge.tasks import task_named
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +54,13 @@ def run_bench(
             else f"{usable_cores()} {platform.machine()} cores"
         )
         summary = {"backend": backend.name, "feed": pipeline.feed.name, "hardware": hardware}
-    known = PEERS[backend.variant]
+    media = pipeline.feed.media
+    known = PEERS[backend.variant] + (("torch-dataloader",) if isinstance(media, Clips) else ())
     if unknown := set(peers or ()) - {*known, "none"}:
         raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
     rows, skipped, races = [], {}, []
     with TemporaryDirectory() as scratch:
-        everything = load_workload(data, Path(scratch), bundle.manifest.preprocessing.image_size)
+        everything = load_workload(data, Path(scratch), task_named(bundle.manifest.task), media)
         field = _Peers(bundle, backend.variant, Path(scratch, "float"))
         for batch in batch_sizes or sorted({1, backend.batch_size}):
             with ExitStack() as stack:
@@ -111,7 +114,7 @@ class _Peers:
         self._bundle, self._variant, self._folder = bundle, variant, folder
 
     def steps(
-        self, name: str, ours: VqaPipeline, work: Workload, open_pipeline: Callable[..., VqaPipeline]
+        self, name: str, ours: Pipeline[Any], work: Workload, open_pipeline: Callable[..., Pipeline[Any]]
     ) -> Steps:
         if name == "onnxruntime-fp32":
             return pipeline_steps(open_pipeline(self._float_bundle, backend="cpu"), work)
@@ -122,7 +125,7 @@ class _Peers:
             )
         from edge.bench.torch_peers import torch_steps
 
-        return torch_steps(self._checkpoint.model, name == "torch-compile", ours, work)
+        return torch_steps(name, self._checkpoint.model, ours, work)
 
     @cached_property
     def _checkpoint(self) -> Any:
@@ -139,7 +142,7 @@ class _Peers:
         return export_bundle(self._checkpoint, self._folder, [self._variant]).path
 
 
-def _open(stack: ExitStack, options: dict[str, Any], folder: Path, **changes: Any) -> VqaPipeline:
+def _open(stack: ExitStack, options: dict[str, Any], folder: Path, **changes: Any) -> Pipeline[Any]:
     return stack.enter_context(load(folder, **options | changes))
 
 
@@ -152,12 +155,13 @@ def _warmed(steps: Steps) -> Steps:
 def _time(systems: dict[str, Steps], batch: int, seconds: float) -> list[dict[str, Any]]:
     log.info("timing batch %d", batch)
     times: dict[tuple[str, str], list[float]] = {
-        (scope, name): [] for scope in systems["edge"] for name in systems
+        (scope, name): [] for scope in systems["edge"] for name in systems if scope in systems[name]
     }
     for _ in range(_ROUNDS):
         for (scope, name), found in times.items():
             step = systems[name][scope]
-            step()  # Spends the batch that a stream decoded while the others had their turns.
+            for _ in range(2 * usable_cores() if name == "torch-dataloader" else 1):
+                step()  # Spends the batches that were decoded while the others had their turns.
             stop = time.perf_counter() + seconds / _ROUNDS
             while (start := time.perf_counter()) < stop:
                 step()

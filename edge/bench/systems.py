@@ -1,12 +1,14 @@
-"""What is timed. A system turns a workload into steps, each of which answers one batch."""
+"""What is timed. A system turns a workload into steps, each of which works through one batch."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import cycle, islice
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
+from edge.bench.workload import Workload
 from edge.runtime.backends.graphs import GraphBackend
+from edge.runtime.pipeline import Pipeline, UnaskedPipeline
 from edge.runtime.text import token_ids
 from edge.runtime.vqa import VqaPipeline
 
@@ -14,57 +16,38 @@ Steps = dict[str, Callable[[], object]]
 """By scope: `model` has its tensors on the device already, and `end-to-end` goes from files to text."""
 
 
-@dataclass(frozen=True)
-class Workload:
-    requests: list[tuple[str, str]]
-    """Image files, each with a question."""
-    pixels: np.ndarray
-    """The first batch, decoded."""
-
-    @property
-    def batch(self) -> int:
-        return len(self.pixels)
-
-    @property
-    def questions(self) -> list[str]:
-        return [question for _, question in islice(cycle(self.requests), self.batch)]
-
-    def end_to_end(
-        self, answer: Callable[[Iterator[tuple[str, str]]], Iterator[object]]
-    ) -> Callable[[], object]:
-        """A batch of 1 is a call of its own, which shows latency. Larger ones come from an endless stream."""
-        requests = cycle(self.requests)
-        if self.batch == 1:
-            return lambda: list(answer(islice(requests, 1)))
-        results = answer(requests)
-        return lambda: list(islice(results, self.batch))
-
-
 def question_ids(pipeline: VqaPipeline, questions: list[str]) -> list[list[int]]:
     return [token_ids(pipeline.tokenizer, question) for question in questions]
 
 
-def pipeline_steps(pipeline: VqaPipeline, work: Workload) -> Steps:
-    backend = pipeline.backend
-    pieces = pipeline.split(question_ids(pipeline, work.questions))
-    image, owner, *tokens = map(backend.upload, (work.pixels, np.arange(work.batch, dtype=np.int32), *pieces))
-    return {
-        "model": lambda: pipeline.choose(backend.run("encode", {"image": image})["regions"], tokens, owner),
-        "end-to-end": work.end_to_end(pipeline.stream),
-    }
+def pipeline_steps(pipeline: Pipeline[Any], work: Workload) -> Steps:
+    return {"model": _model_step(pipeline, work), "end-to-end": work.end_to_end(pipeline.stream)}
 
 
-def bare_engine_steps(pipeline: VqaPipeline, work: Workload) -> Steps:
+def bare_engine_steps(pipeline: Pipeline[Any], work: Workload) -> Steps:
     """As `pipeline_steps`, but the model scope only launches the engines' graphs, with no copy in or out."""
     steps, backend = pipeline_steps(pipeline, work), pipeline.backend
     assert isinstance(backend, GraphBackend)
-    steps["model"]()  # Leaves real inputs in the buffers.
-    reads = len(pipeline.split(question_ids(pipeline, work.questions)))
+    with patch.object(backend, "replay", wraps=backend.replay) as launches:
+        steps["model"]()  # Shows what is launched, and leaves real inputs in the buffers.
+    calls = [launch.args for launch in launches.call_args_list]
 
     def launch() -> None:
         with backend.gpu.current():
-            for stage in ("encode", *["read"] * reads, "answer"):
-                backend.replay(stage, work.batch)
+            for stage, size in calls:
+                backend.replay(stage, size)
             backend.gpu.synchronize()
 
     return steps | {"model": launch}
+
+
+def _model_step(pipeline: Pipeline[Any], work: Workload) -> Callable[[], object]:
+    backend = pipeline.backend
+    (spec,) = backend.stages["encode"].inputs.values()
+    pixels = backend.upload(work.pixels.astype(spec.dtype))
+    if isinstance(pipeline, UnaskedPipeline):
+        return lambda: pipeline.infer(pixels)
+    assert isinstance(pipeline, VqaPipeline)
+    pieces = pipeline.split(question_ids(pipeline, work.questions))
+    owner, *tokens = map(backend.upload, (np.arange(work.batch, dtype=np.int32), *pieces))
+    return lambda: pipeline.choose(backend.run("encode", {"image": pixels})["regions"], tokens, owner)

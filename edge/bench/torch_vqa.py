@@ -1,6 +1,5 @@
-"""The same float checkpoint, run as well as PyTorch can. Each peer decodes with our own feed."""
+"""A question answerer as one PyTorch call, which is faster there than stage by stage."""
 
-import copy
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch._inductor import config as inductor_config
 
-from edge.bench.systems import Steps, Workload, question_ids
+from edge.bench.systems import Steps, question_ids
+from edge.bench.workload import Workload
 from edge.models.base import VqaModel
 from edge.runtime.pipeline import batches
 from edge.runtime.text import pad
@@ -30,13 +30,8 @@ class _Unrolled(nn.Module):
         return self.answer(state, regions, torch.arange(len(tokens), device=tokens.device))[0]
 
 
-def torch_steps(checkpoint_model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload) -> Steps:
-    """FP16 on a GPU and FP32 on a CPU, channels last. Compiled, it has frozen weights and CUDA graphs."""
-    on_gpu = ours.backend.device is not None
-    device = torch.device("cuda", ours.backend.device or 0) if on_gpu else torch.device("cpu")
-    model = copy.deepcopy(checkpoint_model).to(device, torch.float16 if on_gpu else torch.float32)
-    model.to(memory_format=torch.channels_last)
-    torch.backends.cudnn.benchmark = True
+def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload) -> Steps:
+    device = next(model.parameters()).device
     encode = model.stages()["encode"].module
 
     def eager(image: Tensor, tokens: Tensor) -> Tensor:
@@ -44,7 +39,9 @@ def torch_steps(checkpoint_model: VqaModel, compiled: bool, ours: VqaPipeline, w
 
     network: Callable[[Tensor, Tensor], Tensor] = eager
     if compiled:
-        network = torch.compile(_Unrolled(model), dynamic=False, mode="reduce-overhead" if on_gpu else None)
+        network = torch.compile(
+            _Unrolled(model), dynamic=False, mode=None if device.type == "cpu" else "reduce-overhead"
+        )
 
     def tokens_of(questions: list[str]) -> Tensor:
         ids = question_ids(ours, questions)

@@ -1,37 +1,85 @@
-"""The images and questions that a benchmark runs on."""
+"""The inputs that a benchmark runs on."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from edge.bench.systems import Workload
-from edge.datasets.examples import STOCK_QUESTIONS, by_image, read_unlabelled
+from edge.datasets.examples import by_source
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.images import model_pixels
+from edge.runtime.media import Clips, Images, Media
+from edge.tasks.base import Task
 
-_MAX_IMAGES = 256
+_MAX_INPUTS, _MADE_UP = 256, 16
 
 
-def load_workload(data: Path | None, scratch: Path, image_size: int) -> Workload:
-    """The readable images of `data`, or made-up 640 x 480 JPEGs, each with one question."""
-    groups = by_image(read_unlabelled(data or _made_up_photos(scratch)))
+@dataclass(frozen=True)
+class Workload:
+    requests: list[tuple[str, str]]
+    """Files, each with a question if the task takes one."""
+    pixels: np.ndarray
+    """The first batch, decoded."""
+
+    @property
+    def batch(self) -> int:
+        return len(self.pixels)
+
+    @property
+    def questions(self) -> list[str]:
+        return [question for _, question in islice(cycle(self.requests), self.batch)]
+
+    def end_to_end(
+        self, answer: Callable[[Iterator[tuple[str, str]]], Iterator[object]]
+    ) -> Callable[[], object]:
+        """A batch of 1 is a call of its own, which shows latency. Larger ones come from an endless stream."""
+        requests = cycle(self.requests)
+        if self.batch == 1:
+            return lambda: list(answer(islice(requests, 1)))
+        results = answer(requests)
+        return lambda: list(islice(results, self.batch))
+
+
+def load_workload(data: Path | None, scratch: Path, task: Task, media: Media) -> Workload:
+    """The readable inputs of `data`, or made-up files of 640 x 480 pixels."""
+    groups = by_source(task.read_unlabelled(data or _made_up_files(scratch, media), media))
     requests, pixels = [], []
-    for (image, examples), stock in islice(zip(groups.items(), cycle(STOCK_QUESTIONS)), _MAX_IMAGES):
+    for (source, examples), stock in islice(zip(groups.items(), cycle(task.stock_questions)), _MAX_INPUTS):
         try:
-            pixels.append(model_pixels(image, image_size))
+            pixels.append(media.read(source))
         except InputError:
             continue
-        requests.append((str(image), examples[0].question or stock))
+        requests.append((str(source), examples[0].question or stock))
     if not requests:
-        raise EdgeError(f"{data} has no image that can be read")
+        raise EdgeError(f"{data} has no {media.noun} that can be read")
     return Workload(requests, np.stack(pixels))
 
 
-def _made_up_photos(folder: Path) -> Path:
+def _made_up_files(folder: Path, media: Media) -> Path:
     random = np.random.default_rng(0)
-    for index in range(16):
+    for index in range(_MADE_UP):
         coarse = Image.fromarray(random.integers(0, 256, (120, 160, 3), np.uint8))
-        coarse.resize((640, 480), Image.Resampling.BICUBIC).save(folder / f"{index}.jpg", quality=85)
+        photo = coarse.resize((640, 480), Image.Resampling.BICUBIC)
+        if isinstance(media, Images):
+            photo.save(folder / f"{index}.jpg", quality=85)
+        elif isinstance(media, Clips):
+            _write_pan(folder / f"{index}.mp4", np.asarray(photo))
+        else:
+            np.save(folder / f"{index}.npy", random.normal(size=media.shape).astype(media.dtype))
     return folder
+
+
+def _write_pan(path: Path, photo: np.ndarray) -> None:
+    """Four seconds of H.264, with a keyframe each second."""
+    import av
+
+    with av.open(path, "w") as container:
+        stream: Any = container.add_stream(
+            "libx264", 25, {"preset": "superfast", "g": "25"}, width=640, height=480
+        )
+        for shift in range(100):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(photo, 2 * shift, 1))))
+        container.mux(stream.encode())

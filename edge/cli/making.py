@@ -7,7 +7,18 @@ from typing import Annotated
 
 from typer import Option
 
-from edge.cli.options import Changes, Device, MaxDrop, ModelName, Observer, parse_changes
+from edge.cli.options import (
+    Changes,
+    CheckpointPath,
+    Device,
+    Epochs,
+    LearningRate,
+    MaxDrop,
+    ModelName,
+    Observer,
+    TrainingBatch,
+    parse_changes,
+)
 from edge.models import model_class, model_names, require_model
 from edge.runtime.errors import EdgeError
 
@@ -18,8 +29,8 @@ def export(
     model: ModelName,
     int8: Annotated[bool, Option("--int8", help="Quantize. Otherwise FP16 on a GPU, FP32 on a CPU.")] = False,
     checkpoint: Annotated[Path | None, Option(help="From `edge train`. By default, the starter.")] = None,
-    calib: Annotated[Path | None, Option(help="Images to calibrate on: a folder or a ROWS file.")] = None,
-    data: Annotated[Path | None, Option(help="Labelled questions to check accuracy on.")] = None,
+    calib: Annotated[Path | None, Option(help="Inputs to calibrate on: a folder or a ROWS file.")] = None,
+    data: Annotated[Path | None, Option(help="Labelled data to check accuracy on.")] = None,
     out: Annotated[Path | None, Option(help="By default, bundles/MODEL.")] = None,
     target: Annotated[str | None, Option(help="Write only the gpu or the cpu variant.")] = None,
     max_drop: MaxDrop = 1.0,
@@ -31,7 +42,6 @@ def export(
     device: Device = 0,
 ) -> None:
     """Write a bundle: ONNX stages, a probe and a report."""
-    from edge.datasets.examples import read_examples, read_unlabelled
     from edge.runtime.bundle import REPORT, check_destination
 
     require_model(model)
@@ -42,17 +52,17 @@ def export(
     if random_weights and checkpoint:
         raise EdgeError("give either --checkpoint or --random-weights")
     if observer and not (calib or data or random_weights):
-        raise EdgeError("--observer needs images to observe; add --calib or --data")
+        raise EdgeError("--observer needs inputs to observe; add --calib or --data")
     out = out or Path("bundles", model)
     check_destination(out)
-    labelled = read_examples(data, "test") if data else None
-    observed, held_out = (read_unlabelled(calib), labelled) if calib else (labelled, None)
 
     from edge.backends.reference import torch_device
     from edge.export.bundling import build_engines_if_possible, export_bundle
     from edge.models.checkpoint import load_checkpoint
     from edge.models.sources import random_checkpoint, starter_folder
     from edge.quantize import Budget, calibrate, calibrate_synthetic, stored_plan
+    from edge.tasks import task_named
+    from edge.training.speed import keep_freed_memory
 
     budget = Budget(max_drop, observer or "mse", (target,) if target else ("gpu", "cpu"))
     if random_weights:
@@ -61,7 +71,15 @@ def export(
         source = load_checkpoint(checkpoint or starter_folder(model), model, parse_changes(changes))
     if not int8:
         plan = None
-    elif observed is not None:
+    elif not any(stage.int8 for stage in source.model.stages().values()):
+        raise EdgeError("this model has no convolutions to quantize; export it without --int8")
+    elif calib or data:
+        task, media = task_named(source.model.task), source.model.settings.media
+        labelled = task.read(data, "val", media) if data else None
+        observed, held_out = (
+            (task.read_unlabelled(calib, media), labelled) if calib else (labelled or [], None)
+        )
+        keep_freed_memory()
         plan = calibrate(source.model.to(torch_device(device)), observed, held_out, budget)
         source.model.cpu()
     elif random_weights:
@@ -75,33 +93,34 @@ def export(
 
 def train(
     model: ModelName,
-    data: Annotated[
-        list[Path], Option(help="A ROWS file, VQA v2's JSON, or a folder of either. Repeatable.")
-    ],
-    out: Annotated[Path, Option(help="The checkpoint's folder.")],
-    epochs: int = 25,
-    batch_size: int = 128,
-    learning_rate: float = 2e-3,
+    data: Annotated[list[Path], Option(help="A data file or its folder. Repeatable.")],
+    out: CheckpointPath,
+    epochs: Epochs = None,
+    batch_size: TrainingBatch = None,
+    learning_rate: LearningRate = None,
     seed: int = 0,
     max_drop: MaxDrop = 1.0,
     observer: Observer = "mse",
     changes: Changes = None,
     device: Device = 0,
 ) -> None:
-    """Train on a frozen backbone and calibrate for INT8. If it is stopped, the same command resumes."""
-    from edge.datasets.examples import read_examples
-
+    """Train a model and calibrate it for INT8. If it is stopped, the same command resumes."""
     require_model(model)
-    examples = [example for path in data for example in read_examples(path, "train", ("question", "answer"))]
 
     from edge.backends.reference import torch_device
+    from edge.models.checkpoint import check_destination
     from edge.quantize import Budget
-    from edge.training import vqa
-    from edge.training.loop import Schedule
+    from edge.training.speed import keep_freed_memory
+    from edge.training.trainer import trainer_class
 
-    schedule, budget = Schedule(epochs, batch_size, learning_rate, seed), Budget(max_drop, observer)
-    vqa.train(model, parse_changes(changes), examples, out, schedule, budget, torch_device(device))
-    log.info("wrote %s; next: edge export --model %s --checkpoint %s --int8", out, model, out)
+    check_destination(out)
+    keep_freed_memory()
+    cls, budget = model_class(model), Budget(max_drop, observer)
+    trainer = trainer_class(cls)(data, cls.defaults.changed(parse_changes(changes)), out)
+    schedule = trainer.schedule().changed(epochs, batch_size, learning_rate, seed)
+    trainer.train(trainer.new_model(cls, seed).to(torch_device(device)), schedule, budget)
+    int8 = " --int8" if trainer.settings.backbone else ""
+    log.info("wrote %s; next: edge export --model %s --checkpoint %s%s", out, model, out, int8)
 
 
 def models() -> None:

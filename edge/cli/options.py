@@ -11,16 +11,20 @@ BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `edg
 ModelName = Annotated[str, Option("--model", help="One of `edge models`.")]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a model's setting.")]
 Backend = Annotated[str, Option(help="auto, tensorrt, cuda or cpu.")]
-Feed = Annotated[str, Option(help="What decodes images: auto, dali or host.")]
+Feed = Annotated[str, Option(help="What decodes inputs: auto, dali or host.")]
 Device = Annotated[int, Option(help="The GPU's index.")]
-BatchSize = Annotated[int | None, Option(help="The most images in a batch. By default the backend chooses.")]
+BatchSize = Annotated[int | None, Option(help="The most inputs in a batch. By default the backend chooses.")]
 Kernels = Annotated[bool, Option(help="On a GPU, use the C++ kernels where they measure faster.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDrop = Annotated[
     float,
-    Option(help="Points of accuracy that INT8 may lose. Five times as many percent of answers may change."),
+    Option(help="Points of accuracy that INT8 may lose. Five times as many percent of outputs may change."),
 ]
 Observer = Annotated[str, Option(help="How ranges are chosen: mse, max, percentile or entropy.")]
+CheckpointPath = Annotated[Path, Option(help="The folder for the new checkpoint.")]
+Epochs = Annotated[int | None, Option(help="By default, the task's own.")]
+TrainingBatch = Annotated[int | None, Option(help="By default, the task's own.")]
+LearningRate = Annotated[float | None, Option(help="By default, the task's own.")]
 
 
 def parse_changes(changes: list[str] | None) -> dict[str, str]:

@@ -1,82 +1,99 @@
-"""What `edge run` reads and prints."""
+"""Turns the inputs of `edge run` into a stream of requests, and works through it."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, tee
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from edge.datasets.files import images_in
+from edge.cli.printing import print_result
+from edge.datasets.files import files_in
 from edge.datasets.rows import Row, read_rows
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.vqa import Answer, VqaPipeline
+from edge.runtime.media import Media
+from edge.runtime.pipeline import Pipeline
+from edge.runtime.sources import is_address, is_live, public_name
 
 _ROWS_AT_ONCE = 1000
 
 
 class Request(NamedTuple):
     name: str
-    image: str | Path | InputError
+    source: str | Path | InputError
     questions: Sequence[str]
 
 
 def gather_requests(
-    inputs: Sequence[str], questions: Sequence[str], manifest: Path | None
+    inputs: Sequence[str], questions: Sequence[str] | None, manifest: Path | None, media: Media
 ) -> Iterator[Request]:
-    """A lazy stream. Mistakes that concern the whole run are raised at once."""
+    """A lazy stream. Mistakes that concern the whole run are raised at once.
+
+    `questions` is None for a model that takes none.
+    """
     if not inputs and not manifest:
-        raise EdgeError("name an image, a folder or a --manifest")
-    if inputs and not questions:
+        raise EdgeError(f"name some {media.noun}s, a folder or a --manifest")
+    if inputs and questions == []:
         raise EdgeError('ask something, such as --question "What is this?"')
-    images = (image for name in inputs for image in (images_in(name) if os.path.isdir(name) else [name]))  # noqa: PTH112
-    requests: Iterator[Request] = (Request(image, image, questions) for image in images)
+    names = (
+        file
+        for name in inputs
+        for file in (files_in(name, media.suffixes) if os.path.isdir(name) else [name])  # noqa: PTH112
+    )
+    requests: Iterator[Request] = (_named(name, questions or [""]) for name in names)
     if manifest:
-        requests = chain(requests, _manifest_requests(manifest, questions))
+        requests = chain(requests, _manifest_requests(manifest, questions, media.column))
     first = next(requests, None)
     if first is None:
-        raise EdgeError(f"there are no images in {', '.join(inputs) or manifest}")
+        raise EdgeError(f"there are no {media.noun}s in {', '.join(inputs) or manifest}")
     return chain([first], requests)
 
 
-def _manifest_requests(manifest: Path, questions: Sequence[str]) -> Iterator[Request]:
-    """Rows in a run that name the same image share one pass over it."""
+def _named(name: str, questions: Sequence[str]) -> Request:
+    if is_address(name) or (name.startswith("/dev/") and is_live(name)):
+        return Request(public_name(name), InputError("not a file; a live source needs --every"), questions)
+    return Request(name, name, questions)
+
+
+def _manifest_requests(manifest: Path, questions: Sequence[str] | None, column: str) -> Iterator[Request]:
+    """Rows in a run that name the same input share one pass over it."""
     rest = read_rows(manifest)
     start = list(islice(rest, _ROWS_AT_ONCE))
-    for column in ("image",) if questions else ("image", "question"):
-        if start and not any(column in row.cells for row in start):
-            raise EdgeError(f"{manifest} has no {column} column")
+    for needed in (column, "question") if questions == [] else (column,):
+        if start and not any(needed in row.cells for row in start):
+            raise EdgeError(f"{manifest} has no {needed} column")
+
+    def request(rows: Sequence[Row]) -> Request:
+        source = rows[0].path(column) or InputError(f"line {rows[0].line} names no {column}")
+        asked = (row.texts("question") or questions if questions is not None else None for row in rows)
+        return Request(rows[0].text(column), source, [text for texts in asked for text in texts or [""]])
+
     run: list[Row] = []
     try:
         for row in chain(start, rest):
-            if run and (row.text("image") != run[0].text("image") or len(run) == _ROWS_AT_ONCE):
-                yield _request(run, questions)
+            if run and (row.text(column) != run[0].text(column) or len(run) == _ROWS_AT_ONCE):
+                yield request(run)
                 run = []
             run.append(row)
     except EdgeError:
-        yield _request(run, questions)  # The rows before a broken one still get their answers.
+        yield request(run)  # The rows before a broken one still get their results.
         raise
     if run:
-        yield _request(run, questions)
+        yield request(run)
 
 
-def _request(rows: Sequence[Row], questions: Sequence[str]) -> Request:
-    image = rows[0].path("image") or InputError(f"line {rows[0].line} names no image")
-    asked = [text for row in rows for text in (row.texts("question") or questions or [""])]
-    return Request(rows[0].text("image"), image, asked)
-
-
-def answer_requests(pipeline: VqaPipeline, requests: Iterator[Request], as_json: bool, alone: bool) -> bool:
-    """Prints each result as it comes, or the answer `alone`. Returns whether every input got one."""
+def run_requests(pipeline: Pipeline[Any], requests: Iterator[Request], as_json: bool, alone: bool) -> bool:
+    """Prints each result as it comes. Returns whether every input got one."""
     ahead, behind = tee(requests)
-    results = pipeline.stream((request.image, request.questions) for request in ahead)
+    stream = pipeline.stream((request.source, request.questions) for request in ahead)
     done = failed = 0
     try:
-        for answers, request in zip(results, behind, strict=True):
-            for question, answer in zip(request.questions, answers, strict=True):
-                _print_result(request.name, question, answer, as_json, alone)
-                done, failed = done + 1, failed + bool(answer.error)
+        for results, request in zip(stream, behind, strict=True):
+            for question, result in zip(request.questions, results, strict=True):
+                print_result(
+                    request.name, question if pipeline.takes_questions else None, result, as_json, alone
+                )
+                done, failed = done + 1, failed + bool(result.error)
             sys.stdout.flush()
     except EdgeError as error:
         if not done:
@@ -84,22 +101,3 @@ def answer_requests(pipeline: VqaPipeline, requests: Iterator[Request], as_json:
         print(f"error: stopped after {done} results: {error}", file=sys.stderr)
         return False
     return not failed
-
-
-def _print_result(name: str, question: str, answer: Answer, as_json: bool, alone: bool) -> None:
-    if as_json:
-        result = (
-            {"error": answer.error}
-            if answer.error
-            else {"output": answer.text, "score": round(answer.score, 4)}
-        )
-        print(json.dumps({"input": name, "question": question, **result}))
-    elif answer.error:
-        print(_printable(f"error: {name}: {answer.error}"), file=sys.stderr)
-    else:
-        print("\t".join(map(_printable, [answer.text] if alone else [name, question, answer.text])))
-
-
-def _printable(text: str) -> str:
-    """Escapes what would break a line or steer a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +17,19 @@ log = logging.getLogger(__name__)
 
 def run(
     bundle: BundlePath,
-    inputs: Annotated[list[str] | None, Argument(metavar="[FILE|DIR]...", help="Images or folders.")] = None,
+    inputs: Annotated[
+        list[str] | None, Argument(metavar="[FILE|DIR]...", help="Images, videos or folders.")
+    ] = None,
     question: Annotated[
         list[str] | None, Option("--question", "-q", help="Asked of every image. Repeatable.")
     ] = None,
-    manifest: Annotated[Path | None, Option(help="A ROWS file with image and question columns.")] = None,
+    manifest: Annotated[
+        Path | None, Option(help="A ROWS file that lists the inputs, and any questions.")
+    ] = None,
+    every: Annotated[
+        float | None, Option(metavar="SECONDS", help="Timed captions of one file, camera or RTSP address.")
+    ] = None,
+    vtt: Annotated[bool, Option("--vtt", help="With --every, print WebVTT subtitles.")] = False,
     backend: Backend = "auto",
     feed: Feed = "auto",
     kernels: Kernels = True,
@@ -28,26 +37,54 @@ def run(
     device: Device = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Answer questions about images."""
-    from edge.cli.requests import answer_requests, gather_requests
+    """Run a model on images or videos."""
+    from edge.cli.requests import gather_requests, run_requests
+    from edge.runtime.bundle import Bundle
+    from edge.runtime.loading import pipeline_class
+    from edge.runtime.media import Clips, media_of
 
-    inputs, question = inputs or [], question or []
-    requests = gather_requests(inputs, question, manifest)
-    alone = len(inputs) == len(question) == 1 and not manifest and not Path(inputs[0]).is_dir()
-    with runtime.load(
-        bundle, backend=backend, device=device, batch_size=batch_size, feed=feed, kernels=kernels
-    ) as pipeline:
-        if not answer_requests(pipeline, requests, as_json, alone):
-            raise Exit(1)
+    inputs, opened = inputs or [], Bundle(bundle)
+    media, asks = media_of(opened.manifest.preprocessing), pipeline_class(opened).takes_questions
+    load = partial(
+        runtime.load,
+        bundle,
+        backend=backend,
+        device=device,
+        batch_size=batch_size,
+        feed=feed,
+        kernels=kernels,
+    )
+    if question and not asks:
+        raise EdgeError(f"{opened.manifest.model} takes no question")
+    if vtt and (as_json or every is None):
+        raise EdgeError("--vtt goes with --every, and not with --json")
+    if every is None:
+        requests = gather_requests(inputs, (question or []) if asks else None, manifest, media)
+        alone = len(inputs) == len(question or [""]) == 1 and not manifest and not Path(inputs[0]).is_dir()
+        with load() as pipeline:
+            whole = run_requests(pipeline, requests, as_json, alone)
+    elif not isinstance(media, Clips):
+        raise EdgeError(f"--every needs a model of videos, and this one takes {media.noun}s")
+    elif len(inputs) != 1 or manifest:
+        raise EdgeError("--every takes one file, camera or address")
+    else:
+        from edge.cli.watching import watch
+
+        with load() as pipeline:
+            whole = watch(pipeline, inputs[0], every, "json" if as_json else "vtt" if vtt else "text")
+    if not whole:
+        raise Exit(1)
 
 
 def evaluate(
-    data: Annotated[Path, Option(help="A ROWS file, VQA v2's JSON, or a folder of either.")],
+    data: Annotated[Path, Option(help="A data file or its folder.")],
     bundle: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="The bundle to score.")] = None,
-    results: Annotated[Path | None, Option(help="Score a results file in VQA's format instead.")] = None,
+    results: Annotated[
+        Path | None, Option(help="Score a results file in VQA's or COCO's format instead.")
+    ] = None,
     shuffle_images: Annotated[
         bool,
-        Option("--shuffle-images", help="Ask about the wrong images, to see what the questions give away."),
+        Option("--shuffle-images", help="Use the wrong pictures, to see what the model owes to them."),
     ] = False,
     backend: Backend = "auto",
     feed: Feed = "auto",
@@ -56,36 +93,37 @@ def evaluate(
     device: Device = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Give VQA accuracy, overall and by answer type."""
+    """Give accuracy, or the caption metrics."""
     from edge import evaluation
-    from edge.datasets.examples import read_examples
+    from edge.runtime.bundle import Bundle
+    from edge.runtime.media import media_of
+    from edge.tasks import task_named
 
     if results and not bundle:
-        summary = evaluation.evaluate_results(results, read_examples(data, "test", ("question_id", "answer")))
+        task, predictions, examples = evaluation.read_results(results, data)
+        summary = evaluation.summarize(task, predictions, examples)
     elif bundle and not results:
-        examples = read_examples(data, "test")
-        examples = evaluation.with_images_shuffled(examples) if shuffle_images else examples
+        manifest = Bundle(bundle).manifest
+        task = task_named(manifest.task)
+        examples = task.read(data, "test", media_of(manifest.preprocessing))
+        examples = evaluation.with_sources_shuffled(examples) if shuffle_images else examples
         with runtime.load(
             bundle, backend=backend, device=device, batch_size=batch_size, feed=feed, kernels=kernels
         ) as pipeline:
-            summary = evaluation.evaluate(pipeline, examples) | {"backend": pipeline.backend.name}
+            predictions = evaluation.predict(pipeline, examples)
+            summary = evaluation.summarize(task, predictions, examples) | {"backend": pipeline.backend.name}
     else:
         raise EdgeError("give either a bundle or --results")
-    if as_json:
-        print(json.dumps(summary))
-    else:
-        print(f"accuracy {summary['accuracy']:.2f} on {summary['questions']} questions")
-        for kind, value in summary["by_type"].items():
-            print(f"  {kind:8} {value:6.2f}")
+    print(json.dumps(summary) if as_json else task.describe(summary))
     if summary["failed"]:
-        log.warning("%d questions got no answer, and count as wrong", summary["failed"])
+        log.warning("%d examples got no result, and count as wrong", summary["failed"])
         raise Exit(1)
 
 
 def build(
     bundle: BundlePath,
     max_batch: Annotated[
-        int | None, Option("--max-batch", "--batch-size", help="By default 128, or 16 on a Jetson.")
+        int | None, Option("--max-batch", "--batch-size", help="By default, the backend's own batch size.")
     ] = None,
     workspace: Annotated[
         int | None, Option(metavar="MIB", help="The most scratch memory for a layer.")
@@ -102,7 +140,7 @@ def build(
 def bench(
     bundle: BundlePath,
     data: Annotated[
-        Path | None, Option(help="A folder of images or a data file. By default, made-up JPEGs.")
+        Path | None, Option(help="A folder of inputs or a data file. By default, made-up files.")
     ] = None,
     backend: Backend = "auto",
     feed: Feed = "auto",

@@ -9,7 +9,10 @@ from edge.runtime.errors import EdgeError
 if TYPE_CHECKING:
     from edge.models.base import Model
 
-_BUILT_IN = {"vqa_relation": "edge.models.vqa_relation:VqaRelation"}
+_BUILT_IN = {
+    "video_deliberation": "edge.models.video_deliberation:VideoDeliberation",
+    "vqa_relation": "edge.models.vqa_relation:VqaRelation",
+}
 
 
 def model_names() -> dict[str, str]:

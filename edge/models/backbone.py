@@ -17,7 +17,7 @@ _WEIGHTS = "model.safetensors"
 
 
 class Normalize(nn.Module):
-    """uint8 `(N, H, W, 3)` to normalized `(N, 3, H, W)`."""
+    """uint8 `(N, H, W, 3)` to normalized `(N, 3, H, W)`. The frames of clips become rows."""
 
     mean: Tensor
     gain: Tensor
@@ -29,8 +29,8 @@ class Normalize(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         # Constants as long as a row let ONNX Runtime work in vectors, not on 3 values at a time.
-        mean, gain = (constant.repeat(image.shape[2], 1) for constant in (self.mean, self.gain))
-        return ((image.to(mean.dtype) - mean) * gain).permute(0, 3, 1, 2)
+        mean, gain = (constant.repeat(image.shape[-2], 1) for constant in (self.mean, self.gain))
+        return ((image.to(mean.dtype) - mean) * gain).flatten(0, -4).permute(0, 3, 1, 2)
 
 
 class Backbone(nn.Module):

@@ -1,5 +1,6 @@
 """What a model declares, so that training, export and the backends need not know its name."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +11,20 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from edge.models.backbone import Backbone
+from edge.runtime.bundle import Preprocessing
 from edge.runtime.errors import EdgeError
+from edge.runtime.media import FrameFeatures, Media, media_of
+
+_SWITCHES = {
+    "true": True,
+    "on": True,
+    "yes": True,
+    "1": True,
+    "false": False,
+    "off": False,
+    "no": False,
+    "0": False,
+}
 
 
 @dataclass(frozen=True)
@@ -22,18 +36,29 @@ class Settings:
     """The hub revision of the backbone's weights. Empty when the checkpoint holds them itself."""
     image_size: int = 224
 
+    keep_calibration: ClassVar[tuple[str, ...]] = ()
+    """The settings that no quantized stage depends on."""
+
     def __post_init__(self) -> None:
-        if not 64 <= self.image_size <= 1024:
-            raise EdgeError(f"image_size must be from 64 to 1024, not {self.image_size}")
+        require_range("image_size", self.image_size, 64, 1024)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.image_size)
+
+    @property
+    def media(self) -> Media:
+        return media_of(self.preprocessing)
 
     def changed(self, changes: Mapping[str, str]) -> "Settings":
-        current, parsed = asdict(self), {}
+        current, parsed = asdict(self), dict[str, Any]()
         for key, text in changes.items():
             if key not in current:
                 raise EdgeError(f"unknown setting {key!r}; choose from {', '.join(current)}")
             try:
-                parsed[key] = type(current[key])(text)
-            except ValueError:
+                kind = type(current[key])
+                parsed[key] = _SWITCHES[text.lower()] if kind is bool else kind(text)
+            except (ValueError, KeyError):
                 raise EdgeError(f"{key} takes a value such as {current[key]}, not {text!r}") from None
         return replace(self, **parsed)
 
@@ -53,9 +78,11 @@ class Stage:
     """Synthetic inputs by name, in the order that the module takes them, for a number of rows."""
     outputs: tuple[str, ...]
     int8: bool = False
-    """Whether its convolutions are quantized. Such a stage takes the images alone."""
+    """Whether its convolutions are quantized. Such a stage takes the pixels alone."""
     own_rows: tuple[str, ...] = ()
     """The inputs whose number of rows is independent of the others'."""
+    exact: tuple[str, ...] = ()
+    """The float inputs that stay in FP32 on a GPU."""
 
 
 class Model(nn.Module, ABC):
@@ -75,7 +102,16 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def stages(self) -> dict[str, Stage]:
-        """The stages that the task's pipeline calls."""
+        """The stages that the task's pipeline calls. The first is `encode`."""
+
+    def encode_stage(self, module: nn.Module, *outputs: str) -> Stage:
+        """The stage that takes what the feed gives."""
+        media = self.settings.media
+
+        def example(rows: int) -> dict[str, Tensor]:
+            return {media.column: synthetic_inputs(media, rows)}
+
+        return Stage(module, example, outputs, int8=not isinstance(media, FrameFeatures))
 
 
 class VqaModel(Model):
@@ -92,8 +128,24 @@ class VqaModel(Model):
         """Scores every answer. If only some questions have regions, `seen` holds their rows."""
 
 
+def require_range(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise EdgeError(f"{name} must be from {least} to {most}, not {value}")
+
+
 def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
+
+
+def synthetic_inputs(media: Media, count: int, seed: int = 0) -> Tensor:
+    if isinstance(media, FrameFeatures):
+        return noise(count, *media.shape)
+    *frames, size, _, _ = media.shape
+    return synthetic_images(count * math.prod(frames), size, seed).view(count, *media.shape)
 
 
 def synthetic_images(count: int, size: int, seed: int = 0) -> Tensor:

@@ -18,7 +18,7 @@ from edge.runtime.bundle import LABELS, TOKENIZER, TORCH, Bundle
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.folders import require_replaceable, write_folder
 
-FORMAT, VERSION = "edge-checkpoint", 1
+FORMAT, VERSION = "edge-checkpoint", 2
 DOCUMENT, WEIGHTS, CALIBRATION = "checkpoint.json", "weights.safetensors", "calibration.safetensors"
 
 
@@ -77,7 +77,7 @@ def check_destination(folder: Path) -> set[str]:
 def load_checkpoint(
     folder: Path, name: str | None = None, changes: Mapping[str, str] | None = None
 ) -> Checkpoint:
-    """Opens a checkpoint of the model `name`. Changed settings void its calibration."""
+    """Opens a checkpoint of the model `name`. Most changes of its settings void its calibration."""
     if not (folder / DOCUMENT).is_file():
         raise EdgeError(f"{folder} is not a checkpoint: it has no {DOCUMENT}; make one with `edge train`")
     return _load(lambda file: (folder / file).read_bytes(), folder, name, changes or {})
@@ -107,7 +107,8 @@ def _load(
             model = cls(settings, read_vocabulary(read)).eval()
         _load_weights(model, safetensors.torch.load(read(WEIGHTS)), where)
         plan = None
-        if document["calibration"] and settings == trained:
+        unrelated = {key: getattr(settings, key) for key in settings.keep_calibration}
+        if document["calibration"] and settings == replace(trained, **unrelated):
             plan = Plan.unpack(document["calibration"], safetensors.torch.load(read(CALIBRATION)))
         return Checkpoint(model, plan, document["training"], document["random_weights"])
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:

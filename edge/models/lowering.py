@@ -32,7 +32,7 @@ def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = 
 
         def example(rows: int) -> dict[str, Tensor]:
             return {
-                k: x.to(hardware.dtype) if x.is_floating_point() else x
+                k: x.to(hardware.dtype) if x.is_floating_point() and k not in stage.exact else x
                 for k, x in stage.example(rows).items()
             }
 
@@ -44,7 +44,7 @@ def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = 
 @torch.no_grad()
 def run_stage(stage: Stage, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Runs an FP32 or simulated stage on host arrays."""
-    device = next(iter(stage.module.state_dict().values())).device
+    device = next((weight.device for weight in stage.module.state_dict().values()), None)
     tensors = [torch.tensor(value, device=device) for value in inputs.values()]
     outputs = as_tuple(stage.module(*(x.float() if x.is_floating_point() else x for x in tensors)))
     return {name: y.contiguous().cpu().numpy() for name, y in zip(stage.outputs, outputs, strict=True)}

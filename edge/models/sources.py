@@ -5,14 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from edge.models import model_class
-from edge.models.base import VqaModel, synthetic_images
+from edge.models.base import Vocabulary, VqaModel, synthetic_images
+from edge.models.captioning import SPECIAL_TOKENS
 from edge.models.checkpoint import Checkpoint, read_vocabulary
 from edge.runtime.errors import EdgeError
 
 STARTERS = Path(__file__).parent / "starters"
 _STARTER_OF_TASK = {"vqa": "vqa_relation"}
+_MADE_UP_WORDS = 10_000
 
 
 def starter_folder(name: str) -> Path:
@@ -22,15 +26,25 @@ def starter_folder(name: str) -> Path:
 
 
 def random_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
-    """The real architecture, with the vocabulary of the task's starter. Nothing is downloaded."""
+    """The real architecture, with seeded weights. Nothing is downloaded."""
     cls = model_class(name)
-    vocabulary = read_vocabulary(lambda file: (STARTERS / _STARTER_OF_TASK[cls.task] / file).read_bytes())
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = cls(replace(cls.defaults.changed(changes), revision=""), vocabulary).eval()
+        model = cls(replace(cls.defaults.changed(changes), revision=""), _vocabulary(cls.task)).eval()
+    if model.settings.preprocessing.features:
+        model.settings = replace(model.settings, backbone="")
+        return Checkpoint(model, random_weights=True)
     model.settings = replace(model.settings, backbone=model.backbone.architecture)
     images = synthetic_images(16, model.settings.image_size, seed=1)
     model.backbone.randomize(images)
     if isinstance(model, VqaModel):
         model.adapt_encoder([images])
     return Checkpoint(model, random_weights=True)
+
+
+def _vocabulary(task: str) -> Vocabulary:
+    """That of the task's starter or, for captions, as many words as a public set has."""
+    if task != "caption":
+        return read_vocabulary(lambda file: (STARTERS / _STARTER_OF_TASK[task] / file).read_bytes())
+    words = [*SPECIAL_TOKENS, *(f"w{index}" for index in range(len(SPECIAL_TOKENS), _MADE_UP_WORDS))]
+    return Vocabulary(Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "<unk>")), [])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from edge.cpp_ext.library import MAX_REGIONS, SCALES, SLOTS
 from edge.cpp_ext.modules import RelationPooling
 from edge.models.backbone import STRIDE, Backbone
-from edge.models.base import Settings, Stage, Vocabulary, VqaModel, synthetic_images
+from edge.models.base import Settings, Stage, Vocabulary, VqaModel, noise
 from edge.runtime.errors import EdgeError
 
 WORDS_PER_READ = 16
@@ -185,9 +185,6 @@ class VqaRelation(VqaModel):
     def stages(self) -> dict[str, Stage]:
         settings = self.settings
 
-        def noise(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
-
         def words(rows: int) -> dict[str, Tensor]:
             tokens = (1000 * noise(rows, WORDS_PER_READ)).int() % self.reader.embed.num_embeddings
             tokens[:, WORDS_PER_READ // 2 :] = 0
@@ -200,11 +197,8 @@ class VqaRelation(VqaModel):
             )
             return {"state": state, "regions": regions, "owner": torch.arange(rows, dtype=torch.int32)}
 
-        def images(rows: int) -> dict[str, Tensor]:
-            return {"image": synthetic_images(rows, settings.image_size)}
-
         return {
-            "encode": Stage(self.encoder, images, ("regions",), int8=True),
+            "encode": self.encode_stage(self.encoder, "regions"),
             "read": Stage(self.reader, words, ("next_state",)),
             "answer": Stage(self.answerer, features, ("index", "score", "logits"), own_rows=("regions",)),
         }

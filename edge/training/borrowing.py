@@ -29,8 +29,8 @@ def borrow_photos(orphans: Sequence[Example], pictured: Sequence[Example], featu
     mentions: dict[int, set[str]] = defaultdict(set)
     for example in pictured:
         agreed = [answer for answer in set(example.answers) if score(answer, example.answers) > 0.5]
-        if example.image and (len(mentions) < _MAX_PHOTOS or features.rows[example.image] in mentions):
-            mentions[features.rows[example.image]] |= _stems([example.question, *agreed])
+        if example.source and (len(mentions) < _MAX_PHOTOS or features.rows[example.source] in mentions):
+            mentions[features.rows[example.source]] |= _stems([example.question, *agreed])
     rows, random = torch.tensor(list(mentions)), torch.Generator().manual_seed(0)
     candidates = rows[torch.randint(len(rows), (len(orphans), CANDIDATES), generator=random)]
     if not orphans or len(rows) < 10 * CANDIDATES:

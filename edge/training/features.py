@@ -1,4 +1,4 @@
-"""Runs the frozen encoder over each image once, and keeps its outputs on disk for later epochs and runs."""
+"""Runs the frozen encoder once over each input, and keeps its outputs on disk for later epochs and runs."""
 
 import hashlib
 import json
@@ -18,7 +18,8 @@ from filelock import FileLock
 from torch import Tensor
 
 from edge.calibration.fuse import fuse
-from edge.models.base import VqaModel
+from edge.models.backbone import Backbone
+from edge.models.base import Model, VqaModel
 from edge.progress import track
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.host import Batch, HostFeed
@@ -33,9 +34,9 @@ _ADAPT_IMAGES, _BATCH, _SAVE_EVERY = 384, 8, 32
 @dataclass(frozen=True)
 class Features:
     values: np.ndarray
-    """FP16, mapped from disk, with a row for each image."""
+    """FP16, mapped from disk, with a row for each source."""
     rows: dict[Path, int]
-    """Only the images that could be read."""
+    """Only the sources that could be read."""
     key: str
 
     def take(self, rows: Tensor) -> Tensor:
@@ -43,36 +44,39 @@ class Features:
 
 
 @torch.no_grad()
-def encode_images(model: VqaModel, images: Sequence[Path], adapt_on: Sequence[Path]) -> Features:
-    """Adapts the model's encoder to `adapt_on`, then encodes `images`. It goes on from where it stopped."""
-    key = _cache_key(model, images, adapt_on)
+def encode_sources(model: Model, sources: Sequence[Path], adapt_on: Sequence[Path] = ()) -> Features:
+    """Adapts the model's encoder to `adapt_on`, then encodes `sources`. It goes on from where it stopped."""
+    key, noun = _cache_key(model, sources, adapt_on), model.settings.media.noun
     folder = cache_folder("features") / key
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        _adapt(model, adapt_on, folder / "encoder.safetensors")
+        if isinstance(model, VqaModel):
+            _adapt(model, adapt_on, folder / "encoder.safetensors")
         stage, device = model.stages()["encode"], next(model.parameters()).device
         encoder, record = fuse(stage.module), folder / "progress.json"
-        shape = (len(images), *encoder(stage.example(1)["image"].to(device)).shape[1:])
+        shape = (len(sources), *encoder(*(x.to(device) for x in stage.example(1).values())).shape[1:])
         progress: dict[str, Any] = {"done": 0, "errors": {}}
         progress |= json.loads(record.read_bytes()) if record.exists() else {}
         # Appended rather than mapped, so that a full disk is an error and not a crash.
         with (folder / "features.f16").open("ab") as file:
             file.truncate(progress["done"] * 2 * math.prod(shape[1:]))
-            todo = images[progress["done"] :]
-            log.info("encoding %d images (%d are cached in %s)", len(todo), progress["done"], folder)
-            decoded = track(_decode(model, todo), "encoding batches of images", math.ceil(len(todo) / _BATCH))
+            todo = sources[progress["done"] :]
+            log.info("encoding %d %ss (%d are cached in %s)", len(todo), noun, progress["done"], folder)
+            decoded = track(
+                _decode(model, todo), "encoding batches", math.ceil(len(todo) / _batch_size(model))
+            )
             for step, (batch, paths) in enumerate(decoded, 1):
                 file.write(encoder(torch.from_numpy(batch.pixels).to(device)).half().cpu().numpy().tobytes())
                 progress["errors"] |= {
                     str(progress["done"] + row): cause for row, cause in batch.errors.items()
                 }
                 progress["done"] += len(paths)
-                if step % _SAVE_EVERY == 0 or progress["done"] == len(images):
+                if step % _SAVE_EVERY == 0 or progress["done"] == len(sources):
                     file.flush()
                     write_file(record, json.dumps(progress).encode())
     for row, cause in progress["errors"].items():
-        log.warning("skipping %s: %s", images[int(row)], cause)
-    rows = {path: row for row, path in enumerate(images) if str(row) not in progress["errors"]}
+        log.warning("skipping %s: %s", sources[int(row)], cause)
+    rows = {path: row for row, path in enumerate(sources) if str(row) not in progress["errors"]}
     return Features(np.memmap(folder / "features.f16", np.float16, "r", shape=shape), rows, key)
 
 
@@ -94,17 +98,25 @@ def _adapt(model: VqaModel, images: Sequence[Path], saved: Path) -> None:
     encoder.load_state_dict(safetensors.torch.load_file(saved), strict=False)
 
 
-def _decode(model: VqaModel, images: Sequence[Path]) -> Iterator[tuple[Batch, list[Path]]]:
-    with closing(HostFeed(model.settings.image_size)) as feed:
-        yield from batches(feed, ((path, path) for path in images), _BATCH)
+def _decode(model: Model, sources: Sequence[Path]) -> Iterator[tuple[Batch, list[Path]]]:
+    with closing(HostFeed(model.settings.media)) as feed:
+        yield from batches(feed, ((path, path) for path in sources), _batch_size(model))
 
 
-def _cache_key(model: VqaModel, images: Sequence[Path], adapt_on: Sequence[Path]) -> str:
+def _batch_size(model: Model) -> int:
+    """Small on a CPU, whose caches a few images fill."""
+    images = _BATCH if next(model.parameters()).is_cpu else 16 * _BATCH
+    return max(images // model.settings.preprocessing.images, 1)
+
+
+def _cache_key(model: Model, sources: Sequence[Path], adapt_on: Sequence[Path]) -> str:
     encoder, chosen = model.stages()["encode"].module, set(adapt_on)
-    digest = hashlib.sha256(f"{model.name} {model.settings.image_size} {encoder}".encode())
-    for weight in model.backbone.state_dict().values():
+    digest = hashlib.sha256(f"{model.name} {model.settings.preprocessing} {encoder}".encode())
+    for weight in (
+        w for part in encoder.modules() if isinstance(part, Backbone) for w in part.state_dict().values()
+    ):
         digest.update(weight.cpu().numpy().tobytes())
-    for path in images:
+    for path in sources:
         stamp = (status.st_size, status.st_mtime_ns) if path.is_file() and (status := path.stat()) else None
         digest.update(repr((path.resolve(), stamp, path in chosen)).encode())
     return digest.hexdigest()[:24]

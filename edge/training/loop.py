@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Schedule:
-    epochs: int = 25
-    batch_size: int = 128
-    learning_rate: float = 2e-3
+    epochs: int
+    batch_size: int
+    learning_rate: float
     seed: int = 0
 
     def __post_init__(self) -> None:
         if not (self.epochs >= 1 and self.batch_size >= 1 and self.learning_rate > 0):
             raise EdgeError("the epochs, the batch size and the learning rate must be positive")
+
+    def changed(self, *values: Any) -> "Schedule":
+        """With each field in turn replaced, unless its value is None."""
+        return Schedule(
+            *(old if new is None else new for old, new in zip(astuple(self), values, strict=True))
+        )
 
 
 def fit(
@@ -60,6 +66,13 @@ def fit(
         _save(resume, epoch + 1, trained, optimizer)
         log.info("epoch %d of %d: loss %.3f%s", epoch + 1, schedule.epochs, total, describe_progress())
     model.eval()
+
+
+def batches_by_length(indices: Tensor, lengths: Tensor, size: int, pooled: int) -> list[Tensor]:
+    """In random order. Sorting `pooled` batches at a time by length spares most of the padding."""
+    pools = indices[torch.randperm(len(indices))].split(pooled * size)
+    batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools]).split(size)
+    return [batches[index] for index in torch.randperm(len(batches)).tolist()]
 
 
 def _save(

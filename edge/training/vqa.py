@@ -1,10 +1,7 @@
-"""Trains a question answerer on cached features, then calibrates it."""
+"""Trains a question answerer on cached features."""
 
-import hashlib
 import logging
-import random
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,70 +9,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edge.datasets.examples import Example, by_image
+from edge.datasets.examples import Example, by_source
+from edge.datasets.questions import read_questions
 from edge.metrics.vqa import accuracy, normalize, score
-from edge.models import model_class
-from edge.models.base import VqaModel
-from edge.models.checkpoint import Checkpoint, check_destination
-from edge.quantize import CHECK_IMAGES, Budget, calibrate
+from edge.models.base import Vocabulary, VqaModel
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.text import pad, token_ids
 from edge.training.borrowing import CANDIDATES, borrow_photos
-from edge.training.features import Features, encode_images
-from edge.training.loop import Schedule, fit
-from edge.training.vocabulary import build_vocabulary
+from edge.training.features import Features, encode_sources
+from edge.training.loop import Schedule, batches_by_length, fit
+from edge.training.trainer import Trainer, hold_out
+from edge.training.vocabulary import question_vocabulary
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_SHARE, _BORROW_SHARE, _MAX_REPEATS = 0.15, 0.5, 3
+_BORROW_SHARE, _MAX_REPEATS = 0.5, 3
 
 
-def train(
-    name: str,
-    changes: Mapping[str, str],
-    examples: Sequence[Example],
-    out: Path,
-    schedule: Schedule,
-    budget: Budget,
-    device: torch.device,
-) -> None:
-    check_destination(out)
-    cls = model_class(name)
-    images = list(by_image(examples))
-    if not images:
-        raise EdgeError("training needs questions with an image column")
-    spared = set(random.Random(0).sample(images, min(int(_HELD_OUT_SHARE * len(images)), CHECK_IMAGES)))
-    torch.manual_seed(schedule.seed)
-    model = cls(
-        cls.defaults.changed(changes), build_vocabulary([e for e in examples if e.image not in spared])
-    )
-    if not isinstance(model, VqaModel):
-        raise EdgeError(f"{name} cannot be trained on questions and answers")
-    revision = model.backbone.load_pretrained(model.settings.revision or "main")
-    source = model.settings.backbone if revision else model.backbone.architecture
-    model.settings = replace(model.settings, backbone=source, revision=revision)
-    model.to(device).eval()
+class VqaTrainer(Trainer):
+    def schedule(self) -> Schedule:
+        return Schedule(epochs=25, batch_size=128, learning_rate=2e-3)
 
-    features = encode_images(model, images, [image for image in images if image not in spared])
-    usable = [e for e in examples if e.image is None or e.image in features.rows]
-    training = _Questions(model, [e for e in usable if e.image not in spared], features)
-    held_out = _Questions(model, [e for e in usable if e.image in spared], features)
-    run = hashlib.sha256(repr((features.key, model.settings, schedule, usable)).encode()).hexdigest()[:12]
-    resume = out.resolve().with_name(f"{out.resolve().name}.{run}.resume")
-    fit(model, schedule, _Epochs(training, schedule.batch_size), training.loss, held_out.describe, resume)
+    def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
+        examples = [e for path in paths for e in read_questions(path, "train", ("question", "answer"))]
+        if not by_source(examples):
+            raise EdgeError("training needs questions with an image column")
+        return hold_out(examples)
 
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data = weight.data.half().float()  # Halves the checkpoint, before anything is measured.
-    record = {**asdict(schedule), "questions": len(training.examples), "held_out": held_out.accuracy()}
-    Checkpoint(model, None, record).save(out)
-    try:
-        plan = calibrate(model, training.examples, held_out.examples, budget)
-    except EdgeError as error:
-        log.warning("the checkpoint has no INT8 calibration, so export will need --calib: %s", error)
-    else:
-        Checkpoint(model, plan, record).save(out)
-    resume.unlink()
+    def vocabulary(self) -> Vocabulary:
+        return question_vocabulary(self.training)
+
+    def fit(self, model: VqaModel, schedule: Schedule) -> dict[str, Any]:
+        images = list(by_source(self.training))
+        features = encode_sources(model, [*images, *by_source(self.held_out)], adapt_on=images)
+        training, held_out = (
+            _Questions(model, [e for e in side if e.source is None or e.source in features.rows], features)
+            for side in (self.training, self.held_out)
+        )
+        resume = self._resume_file(features.key, model.settings, schedule)
+        fit(model, schedule, _Epochs(training, schedule.batch_size), training.loss, held_out.describe, resume)
+        return {"questions": len(training.examples), "held_out": held_out.accuracy()}
 
 
 class _Questions:
@@ -91,7 +64,7 @@ class _Questions:
                 self.examples.append(example)
             except InputError as error:
                 log.warning("skipping %.60r: %s", example.question, error)
-        self.rows = torch.tensor([features.rows[e.image] if e.image else -1 for e in self.examples])
+        self.rows = torch.tensor([features.rows[e.source] if e.source else -1 for e in self.examples])
         labels = {normalize(label): index for index, label in enumerate(model.vocabulary.labels)}
         self.targets = [
             {labels[normalize(a)]: score(a, e.answers) for a in set(e.answers) if normalize(a) in labels}
@@ -147,9 +120,5 @@ class _Epochs:
         rows, count = self._rows.clone(), len(self._orphans)
         borrowed = self._candidates[torch.arange(count), torch.randint(CANDIDATES, (count,))]
         rows[self._orphans] = borrowed.where(torch.rand(count) < _BORROW_SHARE, -1)
-        # Sorting a few batches at a time by length spares most of the padding.
-        pools = self._indices[torch.randperm(len(self._indices))].split(3 * self._batch_size)
-        batches = torch.cat([pool[self._lengths[pool].argsort(stable=True)] for pool in pools]).split(
-            self._batch_size
-        )
-        return [(batches[index], rows[batches[index]]) for index in torch.randperm(len(batches)).tolist()]
+        batches = batches_by_length(self._indices, self._lengths, self._batch_size, pooled=3)
+        return [(batch, rows[batch]) for batch in batches]

@@ -1,13 +1,14 @@
 """What a backend is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, ClassVar
 
 import numpy as np
 
-from edge.runtime.bundle import StageSpec
+from edge.runtime.bundle import StageSpec, TensorSpec
 from edge.runtime.errors import EdgeError
 
 MAX_BATCH = 1024
@@ -47,6 +48,26 @@ class Backend(ABC):
 
         The outputs have as many rows as the stage's first input, and are valid until that stage runs again.
         """
+
+    def repeat(self, stage: str, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """Runs a stage again each time that its outputs are asked for. Inputs not given start as zeros.
+
+        Between runs, the output `next_X` replaces the input `X`, and `new_X` fills the next slots of the
+        cache `X`, `(rows, heads, slots, width)`, in place. The caller stops before a cache is full.
+        """
+        rows, specs = len(next(iter(inputs.values()))), self.stages[stage].inputs
+        state = {n: inputs[n] if n in inputs else self._zeros(rows, spec) for n, spec in specs.items()}
+        for step in count():
+            yield (outputs := self.run(stage, state))
+            for name, value in outputs.items():
+                kind, _, target = name.partition("_")
+                if kind == "next":
+                    state[target] = value
+                elif kind == "new":
+                    state[target][:, :, step * value.shape[2] : (step + 1) * value.shape[2]] = value
+
+    def _zeros(self, rows: int, spec: TensorSpec) -> Tensor:
+        return np.zeros((rows, *spec.shape), spec.dtype)
 
     def upload(self, array: np.ndarray) -> Tensor:
         """A copy on the device, which lives until the backend is closed."""

@@ -2,9 +2,11 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,10 @@ log = logging.getLogger(__name__)
 Buffers = dict[str, DeviceArray]
 
 
-def default_batch_size(gpu: Gpu | None) -> int:
-    """Smaller on a Jetson, where the GPU shares the board's memory."""
-    return 16 if gpu and gpu.integrated else 128
+def default_batch_size(gpu: Gpu | None, bundle: Bundle) -> int:
+    """Smaller on a Jetson, where the GPU shares the board's memory, and for clips of many frames."""
+    rows, frames = (16, 32) if gpu and gpu.integrated else (128, 512)
+    return min(rows, max(frames // bundle.manifest.preprocessing.images, 1))
 
 
 @dataclass
@@ -35,6 +38,8 @@ class _Slot:
     """An event that follows the last copy out of `staging`."""
     staging: dict[str, np.ndarray] = field(default_factory=dict)
     graphs: dict[int, Replay] = field(default_factory=dict)
+    carries: dict[tuple[int, int], Replay] = field(default_factory=dict)
+    """By size and step, the copies from outputs to inputs that `repeat` makes."""
 
 
 class GraphBackend(Backend):
@@ -72,24 +77,28 @@ class GraphBackend(Backend):
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         slot = self._slots[stage]
-        rows = max(map(len, inputs.values()))
-        size = min(1 << (rows - 1).bit_length(), self.batch_size)
         with self.gpu.current():
-            call("cuEventSynchronize", slot.copied)
-            for name, buffer in slot.inputs.items():
-                value = inputs[name]
-                if len(value) > size or (value.shape[1:], value.dtype) != (buffer.shape[1:], buffer.dtype):
-                    raise EdgeError(
-                        f"{stage} takes {name} as {buffer.dtype} up to {buffer.shape}, "
-                        f"not {value.dtype} {value.shape}"
-                    )
-                if isinstance(value, np.ndarray):
-                    value = self._stage(slot, name, value, size)
-                self.gpu.copy(buffer, value)
-            call("cuEventRecord", slot.copied, self.gpu.stream)
-            self.replay(stage, size)
+            self.replay(stage, self._fill(stage, {name: inputs[name] for name in slot.inputs}))
         results = len(inputs[next(iter(slot.inputs))])
         return {name: buffer.first(results) for name, buffer in slot.outputs.items()}
+
+    def repeat(self, stage: str, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """Each run is two graph launches, with no copy to or from the host."""
+        slot, rows = self._slots[stage], len(next(iter(inputs.values())))
+        outputs = {name: buffer.first(rows) for name, buffer in slot.outputs.items()}
+        with self.gpu.current():
+            size = self._fill(stage, inputs)
+            for name in slot.inputs.keys() - inputs.keys():
+                self.gpu.clear(slot.inputs[name].first(size))
+            self.replay(stage, size)
+        for step in count():
+            yield outputs
+            with self.gpu.current():
+                if (size, step) not in slot.carries:
+                    with CAPTURE_LOCK:
+                        slot.carries[size, step] = self.gpu.capture(partial(self._carry, slot, size, step))
+                slot.carries[size, step]()
+                self.replay(stage, size)
 
     def replay(self, stage: str, size: int) -> None:
         """Runs a stage on the first `size` rows of its buffers, as they are."""
@@ -119,6 +128,32 @@ class GraphBackend(Backend):
             self._slots.clear()
             self._unload()
         self.gpu.close()
+
+    def _fill(self, stage: str, inputs: Mapping[str, Tensor]) -> int:
+        """Copies inputs into the stage's buffers. Returns the padded size that holds them."""
+        slot, rows = self._slots[stage], max(map(len, inputs.values()))
+        size = min(1 << (rows - 1).bit_length(), self.batch_size)
+        call("cuEventSynchronize", slot.copied)
+        for name, value in inputs.items():
+            buffer = slot.inputs[name]
+            if len(value) > size or (value.shape[1:], value.dtype) != (buffer.shape[1:], buffer.dtype):
+                raise EdgeError(
+                    f"{stage} takes {name} as {buffer.dtype} up to {buffer.shape}, "
+                    f"not {value.dtype} {value.shape}"
+                )
+            if isinstance(value, np.ndarray):
+                value = self._stage(slot, name, value, size)
+            self.gpu.copy(buffer, value)
+        call("cuEventRecord", slot.copied, self.gpu.stream)
+        return size
+
+    def _carry(self, slot: _Slot, size: int, step: int) -> None:
+        for name, buffer in slot.outputs.items():
+            kind, _, target = name.partition("_")
+            if kind == "next":
+                self.gpu.copy(slot.inputs[target], buffer.first(size))
+            elif kind == "new":
+                self.gpu.copy_slots(slot.inputs[target], buffer.first(size), step)
 
     def _faster_form(self, stage: str, inputs: Buffers, outputs: Buffers) -> Replay:
         plain, spec = self._record(stage, inputs, outputs, kernels=False), self.stages[stage]

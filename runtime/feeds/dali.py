@@ -1,40 +1,60 @@
-"""The DALI feed: JPEGs are decoded and resized on the GPU. Other files join the batch from the host."""
+"""The DALI feeds decode and resize on the GPU. Files that DALI would misread join the batch from the host."""
 
-import io
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
-from PIL import Image
 
 from edge.runtime.backends.contract import Tensor
-from edge.runtime.errors import EdgeError, InputError, one_line
+from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.gpu import DeviceArray, download_foreign
-from edge.runtime.images import FILE, model_pixels, open_image
 from edge.runtime.machine import usable_cores
+from edge.runtime.media import Media
+from edge.runtime.sources import FILE
 
 log = logging.getLogger(__name__)
+
+Sample = dict[str, np.ndarray]
+"""One row, by the name of the pipeline's input."""
 
 _BATCH_PIXELS = 1 << 29
 """DALI holds a batch at full size, so files beyond this total are reduced on the host."""
 
 
-class DaliFeed(HostFeed):
+class DaliFeed(HostFeed, ABC):
     """With `device=None` the same pipeline runs on the CPU."""
 
     name = "dali"
+    tolerance = 1.0
+    """The mean difference from the host that it may show on a test file, in levels."""
 
-    def __init__(self, image_size: int, batch_size: int, device: int | None) -> None:
-        super().__init__(image_size)
+    def __init__(self, media: Media, batch_size: int, device: int | None) -> None:
+        super().__init__(media)
         self._batch_size, self._device = batch_size, device
+        self._decoder = "cpu" if device is None else "mixed"
         self._pipeline: Any = None
         self._worker = ThreadPoolExecutor(1, "edge-dali")
         self._worker.submit(self._self_test).result()
+
+    @abstractmethod
+    def _graph(self) -> Any:
+        """Defines the pipeline, and returns its output."""
+
+    @abstractmethod
+    def _sample(self, source: Any, max_pixels: int) -> Sample | None:
+        """None unless it is a file that DALI reads as the host does."""
+
+    @abstractmethod
+    def _stand_in(self, pixels: np.ndarray) -> Sample:
+        """A sample that comes out as these pixels."""
+
+    @abstractmethod
+    def _test_file(self) -> bytes: ...
 
     def submit(self, sources: Sequence[Any]) -> Callable[[], Batch]:
         if not any(isinstance(source, FILE) for source in sources):
@@ -47,26 +67,31 @@ class DaliFeed(HostFeed):
         super().close()
 
     def _decode(self, sources: Sequence[Any]) -> Batch:
+        def sample(source: Any) -> Any:
+            return self._sample(source, _BATCH_PIXELS // len(sources)) if isinstance(source, FILE) else None
+
         errors: dict[int, str] = {}
-        files = [_plain_jpeg(source, _BATCH_PIXELS // len(sources)) for source in sources]
-        others = [row for row, file in enumerate(files) if file is None]
-        if others:
+        samples = list(self._pool.map(sample, sources))
+        if others := [row for row, found in enumerate(samples) if found is None]:
             decoded = super().submit([sources[row] for row in others])()
+            if len(others) == len(sources):
+                return decoded
             errors = {others[position]: cause for position, cause in decoded.errors.items()}
             for row, pixels in zip(others, decoded.pixels, strict=True):
-                files[row] = _encoded(pixels, "BMP")
+                samples[row] = self._stand_in(pixels)
         try:
-            return Batch(self._run(files), errors)
+            return Batch(self._run(samples), errors)
         except RuntimeError as error:
             # One bad file ends a pipeline for good, and the error does not say which it was.
             log.warning("DALI rejected a batch, which the host decodes instead: %s", one_line(error))
             self._pipeline = None
             return super().submit(sources)()
 
-    def _run(self, files: Sequence[Any]) -> Tensor:
+    def _run(self, samples: Sequence[Any]) -> Tensor:
         if self._pipeline is None:
             self._pipeline = self._build()
-        self._pipeline.feed_input("files", [np.frombuffer(file, np.uint8) for file in files])
+        for name in samples[0]:
+            self._pipeline.feed_input(name, [sample[name] for sample in samples])
         (images,) = self._pipeline.run()  # Given no stream, it returns finished results.
         tensor = images.as_tensor()
         if self._device is None:
@@ -79,51 +104,18 @@ class DaliFeed(HostFeed):
             self._batch_size, threads, self._device, prefetch_queue_depth=1, exec_dynamic=True
         )
         with pipeline:
-            files = fn.external_source(name="files", dtype=types.DALIDataType.UINT8, ndim=1)
-            images = fn.decoders.image(
-                files,
-                device="cpu" if self._device is None else "mixed",
-                output_type=types.DALIImageType.RGB,
-                jpeg_fancy_upsampling=True,
-            )
-            size = [self.image_size] * 2
-            # These settings reproduce Pillow's bilinear filter.
-            resized = fn.resize(
-                images,
-                size=size,
-                interp_type=types.DALIInterpType.INTERP_LINEAR,
-                antialias=True,
-                subpixel_scale=False,
-            )
-            pipeline.set_outputs(resized)
+            pipeline.set_outputs(self._graph())
         pipeline.build()
         return pipeline
 
+    def _resized(self, pictures: Any) -> Any:
+        """These settings reproduce Pillow's bilinear filter."""
+        linear, size = types.DALIInterpType.INTERP_LINEAR, self.media.shape[-3:-1]
+        return fn.resize(pictures, size=size, interp_type=linear, antialias=True, subpixel_scale=False)
+
     def _self_test(self) -> None:
-        jpeg = _encoded(np.asarray(Image.radial_gradient("L").convert("RGB")), "JPEG")
-        found = self._run([jpeg])
+        file = self._test_file()
+        found = self._run([self._sample(file, _BATCH_PIXELS)])
         found = found if self._device is None else download_foreign(found)
-        if np.abs(found[0].astype(int) - model_pixels(jpeg, self.image_size)).mean() > 1:
-            raise EdgeError("it decodes a test image differently from the host")
-
-
-def _plain_jpeg(source: Any, max_pixels: int) -> bytes | None:
-    """The file's bytes, if it is a JPEG that DALI reads as the host does."""
-    if not isinstance(source, FILE):
-        return None
-    try:
-        with open_image(source) as image:
-            if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
-                return None
-            if image.width * image.height > max_pixels or b"Orientation" in image.info.get("xmp", b""):
-                return None
-            data = source if isinstance(source, bytes) else Path(source).read_bytes()
-    except InputError:
-        return None
-    return data if data.endswith(b"\xff\xd9") else None  # DALI would fill in a cut file without a word.
-
-
-def _encoded(pixels: np.ndarray, file_format: str) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, file_format)
-    return buffer.getvalue()
+        if np.abs(found[0].astype(int) - self.media.read(file)).mean() > self.tolerance:
+            raise EdgeError("it decodes a test file differently from the host")

@@ -1,0 +1,113 @@
+"""The same float checkpoint, run as well as PyTorch can. Each peer decodes with our own reader."""
+
+import copy
+from collections.abc import Mapping
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._inductor import config as inductor_config
+from torch.utils.data import DataLoader, Dataset
+
+from edge.bench.systems import Steps, pipeline_steps
+from edge.bench.torch_vqa import vqa_steps
+from edge.bench.workload import Workload
+from edge.models.base import Model, VqaModel, as_tuple
+from edge.models.lowering import describe
+from edge.runtime.backends.contract import Backend
+from edge.runtime.bundle import StageSpec, TensorSpec
+from edge.runtime.feeds.host import HostFeed
+from edge.runtime.machine import usable_cores
+from edge.runtime.media import Media
+from edge.runtime.pipeline import Pipeline, UnaskedPipeline
+from edge.runtime.vqa import VqaPipeline
+from edge.training.speed import keep_freed_memory
+
+
+def torch_steps(name: str, checkpoint_model: Model, ours: Pipeline[Any], work: Workload) -> Steps:
+    """FP16 on a GPU and FP32 on a CPU, channels last. Compiled, it has frozen weights and CUDA graphs."""
+    on_gpu, compiled = ours.backend.device is not None, name != "torch-eager"
+    device = torch.device("cuda", ours.backend.device or 0) if on_gpu else torch.device("cpu")
+    model = copy.deepcopy(checkpoint_model).to(device, torch.float16 if on_gpu else torch.float32)
+    model.to(memory_format=torch.channels_last)
+    torch.backends.cudnn.benchmark = True
+    keep_freed_memory()
+    if isinstance(model, VqaModel) and isinstance(ours, VqaPipeline):
+        return vqa_steps(model, compiled, ours, work)
+    backend = _TorchBackend(model, compiled, ours.backend)
+    pipeline = type(ours)(backend, _Borrowed(ours.feed), ours.tokenizer, ours.labels)
+    steps = pipeline_steps(pipeline, work)
+    with inductor_config.patch(freezing=True):
+        steps["model"]()
+    if name != "torch-dataloader":
+        return steps
+    assert isinstance(pipeline, UnaskedPipeline)
+    files = _Files([file for file, _ in work.requests], ours.feed.media)
+    order = chain.from_iterable(repeat(range(len(files.paths))))
+    loader = iter(DataLoader(files, work.batch, sampler=order, num_workers=usable_cores(), pin_memory=on_gpu))
+    return {"end-to-end": lambda: pipeline.infer(next(loader))}
+
+
+class _TorchBackend(Backend):
+    """The stages' own modules under our search, so that the peer too keeps its tokens on the device."""
+
+    def __init__(self, model: Model, compiled: bool, ours: Backend) -> None:
+        self.batch_size, self.device = ours.batch_size, ours.device
+        self._like, self._stages = next(model.parameters()), model.stages()
+        self.stages = {
+            name: StageSpec("", describe(stage.example(1)), {}, 0) for name, stage in self._stages.items()
+        }
+        self._graphed = compiled and self.device is not None
+        mode = "reduce-overhead" if self._graphed else None
+        self._calls = {
+            name: torch.compile(stage.module, dynamic=False, mode=mode) if compiled else stage.module
+            for name, stage in self._stages.items()
+        }
+
+    @torch.no_grad()
+    def run(self, stage: str, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        exact = self._stages[stage].exact
+        tensors = [self._cast(inputs[name], name in exact) for name in self.stages[stage].inputs]
+        if self._graphed:
+            torch.compiler.cudagraph_mark_step_begin()
+        outputs = as_tuple(self._calls[stage](*tensors))
+        # A graph's next replay overwrites its outputs.
+        kept = [output.clone() for output in outputs] if self._graphed else outputs
+        return dict(zip(self._stages[stage].outputs, kept, strict=True))
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return self._cast(array, exact=True)
+
+    def fetch(self, tensor: Tensor) -> np.ndarray:
+        return tensor.cpu().numpy()
+
+    def close(self) -> None:
+        self._calls.clear()
+
+    def _zeros(self, rows: int, spec: TensorSpec) -> Tensor:
+        return torch.zeros(rows, *spec.shape, dtype=getattr(torch, spec.dtype), device=self._like.device)
+
+    def _cast(self, value: Any, exact: bool) -> Tensor:
+        tensor = torch.as_tensor(value, device=self._like.device)
+        return tensor.to(self._like.dtype) if tensor.is_floating_point() and not exact else tensor
+
+
+class _Borrowed(HostFeed):
+    """Another pipeline's feed, which that pipeline closes."""
+
+    def __init__(self, feed: HostFeed) -> None:
+        super().__init__(feed.media)
+        self._feed = feed
+
+    def submit(self, sources: Any) -> Any:
+        return self._feed.submit(sources)
+
+
+class _Files(Dataset[np.ndarray]):
+    def __init__(self, paths: list[str], media: Media) -> None:
+        self.paths, self._media = paths, media
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._media.read(self.paths[index])

@@ -1,0 +1,132 @@
+"""Beam search as one pure step, for every generative model and backend. One beam is greedy search.
+
+Nothing large moves. A cache has a slot for each step and beam, and a beam sees the slots of its ancestors
+through a mask. What the picture gave is stored once, and all its beams attend to it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from edge.models.base import Stage, noise
+
+Tensors = dict[str, Tensor]
+
+_NEVER = -1e9
+_PROGRESS = ("position", "tokens", "ancestry", "scores")
+
+
+class Decoder(nn.Module, ABC):
+    """Reads one token for each of `K` beams. Its state and its caches start as zeros."""
+
+    start: int
+    end: int
+    context: Mapping[str, tuple[int, ...]]
+    """What `prefill` gives, by the shape of one row."""
+    state: Mapping[str, int]
+    """What a beam carries to its next step, `(B, K, width)`, by width."""
+    caches: Mapping[str, tuple[int, int]]
+    """What every step adds a slot to, `(B, heads, slots, width)`, by heads and width."""
+
+    @abstractmethod
+    def forward(self, token: Tensor, visible: Tensor, given: Tensors) -> tuple[Tensor, Tensors]:
+        """What `logits` takes, with the next state and each cache's new slots by name.
+
+        token: `(B, K)`; visible: bool `(B, 1, K, slots)`; given: the context, the state and the caches
+        """
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Scores every token."""
+
+    def teacher_forced(self, context: Tensors, tokens: Tensor) -> Tensor:
+        """For training: the hidden vector from which each of `(B, T)` tokens is to be predicted."""
+        rows, like = len(tokens), next(iter(context.values()))
+        given = context | {name: like.new_zeros(rows, 1, width) for name, width in self.state.items()}
+        given |= {name: like.new_zeros(rows, heads, 1, width) for name, (heads, width) in self.caches.items()}
+        visible, outputs = torch.arange(tokens.shape[1], device=tokens.device) > 0, []
+        previous = nn.functional.pad(tokens[:, :-1], (1, 0), value=self.start)
+        for slots, token in enumerate(previous.split(1, 1), 1):
+            hidden, new = self(token, visible[None, None, None, :slots], given)
+            given |= new | {name: torch.cat([given[name], new[name]], 2) for name in self.caches}
+            outputs.append(hidden)
+        return torch.cat(outputs, 1)
+
+
+class Step(nn.Module):
+    """Extends the best beams by a token. A search starts from zeros, and beams are ranked best first.
+
+    A beam's score is the sum of its tokens' log probabilities. One that has ended repeats the end token for
+    free, so the search is `done` once the best has ended, and more steps leave the best as it is.
+    """
+
+    def __init__(self, decoder: Decoder, beams: int, length: int) -> None:
+        super().__init__()
+        self.decoder, self.beams, self.length = decoder, beams, length
+        self.names = (*decoder.state, *decoder.caches, *decoder.context)
+
+    def forward(
+        self, position: Tensor, tokens: Tensor, ancestry: Tensor, scores: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`ancestry[b, k, t]` is the beam that beam `k` grew from at step `t`."""
+        decoder, given = self.decoder, dict(zip(self.names, tensors, strict=True))
+        beam, step = (torch.arange(n, device=tokens.device, dtype=torch.int32) for n in tokens.shape[1:])
+        now, started = position[..., None], position > 0
+        before = (now - 1).clamp(min=0).long().expand(-1, self.beams, 1)
+        last, parent = tokens.gather(2, before)[..., 0], ancestry.gather(2, before)[..., 0]
+        # The state is put in order here, not in the step before. So every float output is a smooth function
+        # of the inputs, and backends that break a near tie differently can still be compared.
+        given |= {name: _pick(given[name], parent) for name in decoder.state}
+        visible = (ancestry[..., None] == beam) & (step < now)[..., None]
+        hidden, new = decoder(torch.where(started, last, decoder.start), visible.flatten(2)[:, None], given)
+
+        likelihoods = decoder.logits(hidden).float().log_softmax(2)
+        gains, choices = likelihoods.topk(min(self.beams, likelihoods.shape[2]))
+        ended, width = (started & (last == decoder.end))[..., None], gains.shape[2]
+        gains = torch.where(ended, torch.where(beam[:width] == 0, 0.0, _NEVER), gains)
+        scores = torch.where(started | (beam == 0), scores, _NEVER)
+        scores, chosen = (scores[..., None] + gains).flatten(1).topk(self.beams)
+        token = torch.where(ended, decoder.end, choices.int()).flatten(1).gather(1, chosen)
+        parent = torch.div(chosen.int(), width, rounding_mode="trunc")
+
+        tokens = torch.where(step == now, token[..., None], _pick(tokens, parent))
+        ancestry = torch.where(step == now, parent[..., None], _pick(ancestry, parent))
+        done = (token[:, 0] == decoder.end).int()
+        return (
+            position + 1,
+            tokens,
+            ancestry,
+            scores,
+            done,
+            *(new[n] for n in (*decoder.state, *decoder.caches)),
+        )
+
+
+def step_stage(decoder: Decoder, beams: int, length: int) -> Stage:
+    """The stage that `Backend.repeat` runs, for at most `length` tokens."""
+
+    def example(rows: int) -> Tensors:
+        steps = torch.arange(rows * beams * length, dtype=torch.int32).view(rows, beams, length)
+        shapes: dict[str, tuple[int, ...]] = {name: (beams, width) for name, width in decoder.state.items()}
+        shapes |= {name: (heads, beams * length, width) for name, (heads, width) in decoder.caches.items()}
+        return {
+            "position": torch.full((rows, 1), length - 1, dtype=torch.int32),
+            "tokens": steps % 2 + decoder.end,
+            "ancestry": steps // 2 % beams,
+            "scores": -noise(rows, beams).abs(),
+            **{name: noise(rows, *shape) / 2 for name, shape in {**shapes, **decoder.context}.items()},
+        }
+
+    outputs = (
+        *(f"next_{name}" for name in _PROGRESS),
+        "done",
+        *(f"next_{name}" for name in decoder.state),
+        *(f"new_{name}" for name in decoder.caches),
+    )
+    return Stage(Step(decoder, beams, length), example, outputs, exact=("scores",))
+
+
+def _pick(values: Tensor, beams: Tensor) -> Tensor:
+    return values.gather(1, beams.long()[..., None].expand(-1, -1, values.shape[2]))

@@ -1,0 +1,95 @@
+"""What `edge train` does for every task: read, build the model, fit it, calibrate it, and save it."""
+
+import hashlib
+import logging
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from edge.datasets.examples import Example, by_source
+from edge.models.base import Model, Settings, Vocabulary
+from edge.models.checkpoint import Checkpoint
+from edge.quantize import CHECK_IMAGES, Budget, calibrate
+from edge.runtime.errors import EdgeError
+from edge.tasks import task_named
+from edge.training.loop import Schedule
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE = 0.15
+
+
+class Trainer(ABC):
+    """One task's data, and how a model learns from it. It is built as `cls(paths, settings, out)`."""
+
+    def __init__(self, paths: Sequence[Path], settings: Settings, out: Path) -> None:
+        self.settings, self._out = settings, out.resolve()
+        self._resumes: list[Path] = []
+        self.training, self.held_out = self._read(paths)
+
+    @abstractmethod
+    def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
+        """The examples to train on, and those held out."""
+
+    @abstractmethod
+    def schedule(self) -> Schedule:
+        """The defaults."""
+
+    @abstractmethod
+    def vocabulary(self) -> Vocabulary: ...
+
+    @abstractmethod
+    def fit(self, model: Any, schedule: Schedule) -> dict[str, Any]:
+        """Trains the model in place. Returns what people should know of how it went."""
+
+    def new_model(self, cls: type[Model], seed: int) -> Model:
+        """An untrained head on a pretrained backbone, which is pinned to the weights that it got."""
+        torch.manual_seed(seed)
+        model = cls(self.settings, self.vocabulary())
+        if model.settings.backbone:
+            revision = model.backbone.load_pretrained(model.settings.revision or "main")
+            source = model.settings.backbone if revision else model.backbone.architecture
+            model.settings = replace(model.settings, backbone=source, revision=revision)
+        return model.eval()
+
+    def train(self, model: Model, schedule: Schedule, budget: Budget) -> None:
+        self.finish(model, asdict(schedule) | self.fit(model, schedule), budget)
+
+    def finish(self, model: Model, record: dict[str, Any], budget: Budget) -> None:
+        """Saves the model at once, and again when it is calibrated."""
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.half().float()  # Halves the checkpoint, before it is measured.
+        Checkpoint(model, None, record).save(self._out)
+        if any(stage.int8 for stage in model.stages().values()):
+            try:
+                plan = calibrate(model, self.training, self.held_out, budget)
+            except EdgeError as error:
+                log.warning("the checkpoint has no INT8 calibration, so export will need --calib: %s", error)
+            else:
+                Checkpoint(model, plan, record).save(self._out)
+        for resume in self._resumes:
+            resume.unlink(missing_ok=True)
+
+    def _resume_file(self, *run: object) -> Path:
+        """Where `loop.fit` keeps its state for this run of this data."""
+        key = hashlib.sha256(repr((*run, self.training, self.held_out)).encode()).hexdigest()[:12]
+        self._resumes.append(self._out.with_name(f"{self._out.name}.{key}.resume"))
+        return self._resumes[-1]
+
+
+def trainer_class(model: type[Model]) -> type[Trainer]:
+    return resolve_name(task_named(model.task).trainer)
+
+
+def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    """Splits by image or video, so that none is on both sides."""
+    sources = list(by_source(examples))
+    spared = set(random.Random(0).sample(sources, min(int(_HELD_OUT_SHARE * len(sources)), CHECK_IMAGES)))
+    return [e for e in examples if e.source not in spared], [e for e in examples if e.source in spared]

@@ -1,0 +1,81 @@
+"""Beam search in the `step` stage, against a plain search that keeps no state and no cache."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from edge.backends.reference import ReferenceBackend
+from edge.models.captioning import END
+from edge.models.search import step_stage
+from edge.models.video_deliberation import ATTENTIONS, DeliberationDecoder, DeliberationSettings
+from edge.runtime.caption import search
+
+
+@torch.no_grad()
+def plain_search(decoder, context, beams, length):
+    """Each hypothesis is read again from its start at every step."""
+    best = [([], 0.0)]
+    for _ in range(length):
+        grown = [(tokens, score) for tokens, score in best if END in tokens]
+        for tokens, score in (entry for entry in best if END not in entry[0]):
+            hidden = decoder.teacher_forced(context, torch.tensor([[*tokens, END]]))
+            gains = decoder.logits(hidden[0, -1]).log_softmax(0).tolist()
+            grown += [([*tokens, token], score + gain) for token, gain in enumerate(gains)]
+        best = sorted(grown, key=lambda entry: -entry[1])[:beams]
+    return best[0]
+
+
+def restless_decoder(seed, words, **settings):
+    """Its weights are large, so that the order of its beams keeps changing."""
+    torch.manual_seed(seed)
+    decoder = DeliberationDecoder(DeliberationSettings(width=16, frames=3, **settings), words).eval()
+    for weight in decoder.parameters():
+        weight.data *= 4
+    decoder.classify.bias.data[END] -= 1
+    return decoder, {name: torch.randn(3, *shape) for name, shape in decoder.context.items()}
+
+
+@given(
+    seed=st.integers(0, 1000),
+    beams=st.integers(1, 5),
+    length=st.integers(1, 7),
+    words=st.integers(4, 12),
+    attention=st.sampled_from(ATTENTIONS),
+    deliberate=st.booleans(),
+    on_gpu=st.booleans(),
+)
+def test_it_equals_a_plain_search(seed, beams, length, words, attention, deliberate, on_gpu):
+    decoder, context = restless_decoder(seed, words, attention=attention, deliberate=deliberate)
+    backend = ReferenceBackend({"step": step_stage(decoder, beams, length)}, 3)
+    backend.device = 0 if on_gpu else None  # There it runs on past the end, between looks at the flags.
+    tokens, scores = search(backend, {name: value.numpy() for name, value in context.items()})
+    for row in range(3):
+        expected, score = plain_search(
+            decoder, {k: v[row : row + 1] for k, v in context.items()}, beams, length
+        )
+        assert tokens[row, : len(expected)].tolist() == expected and scores[row] == pytest.approx(
+            score, abs=1e-3
+        )
+
+
+def test_beams_change_places_in_these_searches():
+    decoder, context = restless_decoder(0, 12)
+    backend = ReferenceBackend({"step": step_stage(decoder, 4, 6)}, 3)
+    steps = backend.repeat("step", {name: value.numpy() for name, value in context.items()})
+    ancestry = [next(steps) for _ in range(6)][-1]["next_ancestry"]
+    assert (ancestry[:, :, 2:] != np.arange(4)[:, None]).mean() > 0.3
+
+
+def test_the_step_traces_whole_with_and_without_the_kernel():
+    from edge.cpp_ext.modules import kernel_modules
+
+    stage = step_stage(restless_decoder(0, 12)[0], 3, 5)
+    inputs, results = stage.example(2).values(), []
+    for use_kernel in (False, True):
+        for module in kernel_modules(stage.module).values():
+            module.use_kernel = use_kernel
+        with torch.no_grad():
+            results.append(torch.compile(stage.module, backend="aot_eager", fullgraph=True)(*inputs))
+    torch.testing.assert_close(*results)

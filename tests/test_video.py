@@ -1,0 +1,231 @@
+"""Reading clips, as they come from cameras, phones and editors."""
+
+import socket
+from contextlib import closing
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from edge import InputError
+from edge.runtime import read_video
+from edge.runtime.feeds import open_feed
+from edge.runtime.images import model_pixels
+from edge.runtime.media import Clips, FrameFeatures
+from edge.runtime.video import files, frames
+from edge.runtime.video.files import VideoFile
+from tests.test_images import SCENE, decode, distance
+from tests.videos import numbered, numbers_in, write_video
+
+FRAMES = [numbered(number) for number in range(64)]
+MIDDLES = list(range(4, 64, 8))
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return write_video(tmp_path_factory.mktemp("clip") / "clip.mp4", FRAMES, muxing={"movflags": "faststart"})
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("b-frames.mp4", {}),
+        ("open-gop.mp4", {"options": {"x264-params": "open-gop=1:b-adapt=0"}}),
+        ("fragmented.mp4", {"muxing": {"movflags": "frag_keyframe+empty_moov"}}),
+        ("no-stamps.avi", {"options": {"x264-params": "b-adapt=0"}}),
+        ("no-length.mkv", {"muxing": {"live": "1"}}),
+        ("late-start.ts", {"stamps": range(5000, 5064)}),
+        ("a: b?.flv", {}),
+        ("raw.h264", {}),
+        ("10-bit.mp4", {"pixels": "yuv420p10le"}),
+        ("hevc.mov", {"codec": "libx265"}),
+        ("vp9.webm", {"codec": "libvpx-vp9"}),
+        ("av1.mp4", {"codec": "libsvtav1"}),
+        ("mpeg4.avi", {"codec": "mpeg4"}),
+        ("mpeg2.mpg", {"codec": "mpeg2video"}),
+        ("mjpeg.avi", {"codec": "mjpeg", "pixels": "yuvj420p"}),
+    ],
+)
+def test_frames_are_evenly_spaced(tmp_path, name, options):
+    path = write_video(tmp_path / name, FRAMES, **options)
+    assert numbers_in(read_video(path)) == MIDDLES
+    assert numbers_in(read_video(path.read_bytes(), frames=64)) == list(range(64))
+
+
+@given(st.integers(1, 100))
+def test_any_count_of_frames_from_a_file_or_an_array(clip, count):
+    expected = [int(64 * (place + 0.5) / count + 1e-6) for place in range(count)]
+    assert numbers_in(read_video(clip, count)) == numbers_in(read_video(np.stack(FRAMES), count)) == expected
+
+
+def test_a_varying_rate_is_spaced_in_time_and_not_by_count(tmp_path):
+    stamps = [*range(32), *range(32, 128, 16), 127]
+    path = write_video(tmp_path / "slow.mp4", [numbered(stamp) for stamp in stamps], stamps=stamps)
+    assert numbers_in(read_video(path, 4)) == pytest.approx([16, 48, 80, 112], abs=1)
+
+
+def test_what_an_edit_list_hides_is_left_out(tmp_path):
+    path = write_video(tmp_path / "trimmed.mp4", FRAMES, stamps=range(-16, 48))
+    assert numbers_in(read_video(path, 4)) == [22, 34, 46, 58]
+
+
+def test_recordings_that_were_joined_follow_each_other(tmp_path):
+    parts = [
+        write_video(tmp_path / "a.ts", [numbered(n + i) for i in range(100)]).read_bytes() for n in (0, 100)
+    ]
+    assert numbers_in(read_video(b"".join(parts), 4)) == [25, 75, 125, 175]
+
+
+def test_only_the_frames_that_are_needed_are_decoded(clip, monkeypatch):
+    monkeypatch.setattr(files, "_KEPT_BYTES", 0)
+    with VideoFile(clip) as video:
+        runs = list(video.timeline.runs([13, 50]))
+        assert [run.first for run in runs] == [12, 48] and all(run.last - run.first < 6 for run in runs)
+        assert numbers_in(video.clip(8, None)) == MIDDLES
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_phone_video_is_upright(tmp_path, degrees, mirrored):
+    stored = np.rot90(SCENE[:, ::-1] if mirrored else SCENE, -degrees // 90)
+    path = write_video(tmp_path / "a.mov", [stored.copy()], turn=(degrees, mirrored), options={"crf": "5"})
+    assert distance(read_video(path, 1)[0], SCENE) < 3
+    assert distance(Clips(64, 1).read(path)[0], model_pixels(SCENE, 64)) < 3
+
+
+@pytest.mark.parametrize("matrix", ["ITU601", "ITU709"])
+@pytest.mark.parametrize("levels", ["MPEG", "JPEG"])
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv420p10le"])
+def test_colours_are_right_at_odd_sizes(tmp_path, matrix, levels, pixels):
+    flat, colour = (
+        np.full((45, 67, 3), (20, 200, 90), np.uint8),
+        {"dst_colorspace": matrix, "dst_color_range": levels},
+    )
+    path = write_video(tmp_path / "a.mkv", [flat], "ffv1", pixels=pixels, colour=colour)
+    assert read_video(path).shape == (8, 45, 67, 3) and np.abs(read_video(path) - flat.astype(int)).max() <= 3
+
+
+def test_the_feed_resizes_as_it_does_for_photos(tmp_path):
+    path = write_video(tmp_path / "a.mp4", [SCENE])
+    assert distance(Clips(64, 1).read(path)[0], model_pixels(read_video(path, 1)[0], 64)) < 1
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_a_cut_file_is_refused(tmp_path, name):
+    noisy = [np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8) for seed in range(64)]
+    data = write_video(tmp_path / name, noisy, muxing={"movflags": "faststart"}).read_bytes()
+    with pytest.raises(InputError, match="cut short"):
+        read_video(data[: len(data) * 2 // 3])
+
+
+def test_sound_alone_is_refused_and_longer_sound_is_no_cut(tmp_path):
+    for name, pictures in (("song.mkv", []), ("talk.mkv", FRAMES[:8])):
+        with av.open(str(tmp_path / name), "w") as container:
+            video = container.add_stream("libx264", 25, width=160, height=96) if pictures else None
+            sound = container.add_stream("pcm_s16le", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 24_000), np.int16), "s16", "mono")
+            silence.sample_rate = 8000
+            container.mux(sound.encode(silence))
+            for frame in [*map(av.VideoFrame.from_ndarray, pictures), None] if video else []:
+                container.mux(video.encode(frame))
+    assert numbers_in(read_video(tmp_path / "talk.mkv")) == list(range(8))
+    with pytest.raises(InputError, match="sound but no video"):
+        read_video(tmp_path / "song.mkv")
+
+
+def test_what_is_no_video_is_refused_by_cause(tmp_path, clip, monkeypatch):
+    for source, cause in [
+        (b"", "empty"),
+        (b"some text\n" * 500, "not a video"),
+        (tmp_path / "absent.mp4", "No such file"),
+        (tmp_path, "not a regular file"),
+        (SCENE, r"\(T, H, W, 3\)"),
+        (None, "expected a path"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read_video(source)
+    monkeypatch.setattr(frames, "MAX_PIXELS", 1000)
+    with pytest.raises(InputError, match="160 x 96, over the limit"):
+        read_video(clip)
+
+
+def test_a_playlist_cannot_open_other_files_or_addresses(tmp_path, clip):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
+        (tmp_path / "a.mp4").write_bytes(clip.read_bytes())
+        (tmp_path / "b.m3u8").write_text(
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{address}\n#EXT-X-ENDLIST\n"
+        )
+        (tmp_path / "c.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
+        for name in ("b.m3u8", "c.mp4"):
+            with pytest.raises(InputError, match="not a video"):
+                read_video(tmp_path / name)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@given(st.floats(0, 1), st.binary(min_size=1, max_size=8))
+def test_any_damage_gives_frames_or_an_input_error(clip, place, junk):
+    data = clip.read_bytes()
+    position = int(place**2 * len(data))
+    try:
+        assert Clips(64, 4).read(data[:position] + junk + data[position + len(junk) :]).shape == (
+            4,
+            64,
+            64,
+            3,
+        )
+    except InputError as error:
+        assert len(str(error).splitlines()) == 1
+
+
+def test_windows_cover_a_file(clip):
+    with VideoFile(clip) as video:
+        windows = list(video.windows(0.8, 2, 80))
+    assert [(w.start, w.end) for w in windows] == [(0, 0.8), (0.8, 1.6), (1.6, pytest.approx(2.56))]
+    assert [numbers_in(window.pixels) for window in windows] == [[5, 15], [25, 35], [46, 58]]
+
+
+def test_features_are_spread_and_checked(tmp_path, clip):
+    media, values = FrameFeatures(width=3, frames=2), np.arange(12.0).reshape(4, 3)
+    np.save(tmp_path / "a.npy", values)
+    for source in (tmp_path / "a.npy", (tmp_path / "a.npy").read_bytes(), values):
+        assert np.array_equal(media.read(source), values[[1, 3]])
+    np.save(tmp_path / "pickled.npy", np.array([{}]))
+    for source, cause in [
+        (values.T, "4 features, and the model takes 3"),
+        (values * np.nan, "not finite"),
+        (values[0], r"\(frames, width\)"),
+        (clip, "not a whole .npy"),
+        (tmp_path / "pickled.npy", "not a whole .npy"),
+        ((tmp_path / "a.npy").read_bytes()[:-9], "not a whole .npy"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            media.read(source)
+
+
+@pytest.mark.parametrize("device", [None, pytest.param(0, marks=pytest.mark.gpu)])
+def test_dali_matches_the_host_and_leaves_it_the_rest(tmp_path, clip, device, caplog):
+    pytest.importorskip("nvidia.dali")
+    tinted = [numbered(number, (160, 144)) // 2 + np.uint8([90, 20, 40]) for number in range(40)]
+    variants = [{}, {"stamps": [*range(20), *range(20, 100, 4)]}, {"colour": {"dst_colorspace": "ITU709"}}]
+    sources = [write_video(tmp_path / f"{i}.webm", tinted, "libvpx-vp9", **v) for i, v in enumerate(variants)]
+    sources += [write_video(tmp_path / "turned.mp4", tinted, "libvpx-vp9", turn=(90, False)), clip]
+    sources += [write_video(tmp_path / "short.webm", tinted[:2], "libvpx-vp9")]
+    media = Clips(64, 4)
+    with closing(open_feed("dali", media, 8, device)) as feed:
+        assert [bool(feed._sample(source, 10**9)) for source in sources] == [
+            True,
+            True,
+            False,
+            False,
+            False,
+            True,
+        ]
+        pixels, errors = decode(feed, [*sources, b"junk"])
+    assert errors.keys() == {6} and not caplog.text
+    for found, source in zip(pixels, sources, strict=False):
+        assert distance(found, media.read(source)) < feed.tolerance
