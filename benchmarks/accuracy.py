@@ -1,6 +1,6 @@
-"""Accuracy of a float bundle and of the INT8 bundle of the same checkpoint, on every backend that runs here.
+"""Accuracy of a float bundle and of an INT8 bundle, which may be pruned, on every backend that runs here.
 
-python benchmarks/accuracy.py FLOAT_BUNDLE INT8_BUNDLE DATA [--one-word]
+python benchmarks/accuracy.py FLOAT_BUNDLE INT8_BUNDLE DATA [--one-word] [--shuffled]
 
 Without a GPU, the gpu variant's arithmetic is measured by its simulation in PyTorch.
 """
@@ -9,21 +9,23 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import edge
 from edge.backends.reference import reference_pipeline
 from edge.datasets.examples import Example
-from edge.datasets.questions import read_questions
 from edge.evaluation import predict, with_sources_shuffled
-from edge.metrics.vqa import accuracy
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages
 from edge.runtime.backends.selection import BACKENDS
 from edge.runtime.bundle import Bundle
-from edge.runtime.vqa import VqaPipeline
+from edge.runtime.pipeline import Pipeline
+from edge.tasks import TASKS
+from edge.tasks.base import Predictions, Task
+from edge.training.speed import keep_freed_memory
 
 
-def int8_pipelines(path: Path) -> Iterator[tuple[str, VqaPipeline]]:
+def int8_pipelines(path: Path) -> Iterator[tuple[str, Pipeline[Any]]]:
     for backend in BACKENDS:
         try:
             yield f"INT8, {backend}", edge.load(path, backend=backend)
@@ -34,11 +36,10 @@ def int8_pipelines(path: Path) -> Iterator[tuple[str, VqaPipeline]]:
     yield "INT8, gpu simulated", reference_pipeline(saved.model, stages)
 
 
-def show(name: str, found: list[str | None], expected: list[str | None], examples: list[Example]) -> None:
-    result = accuracy(found, examples)
-    types = "  ".join(f"{kind} {value:.2f}" for kind, value in result["by_type"].items())
+def show(task: Task, name: str, found: Predictions, expected: Predictions, examples: list[Example]) -> None:
     same = 100 * fmean(a == b for a, b in zip(found, expected, strict=True))
-    print(f"{name:24} accuracy {result['accuracy']:.2f}  same answer {same:6.2f}  {types}", flush=True)
+    summary = " ".join(task.describe(task.summarize(found, examples)).split())
+    print(f"{name:20} same output {same:6.2f}  {summary}", flush=True)
 
 
 def main() -> None:
@@ -46,18 +47,23 @@ def main() -> None:
     for name in ("float_bundle", "int8_bundle", "data"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--one-word", action="store_true", help="leave out answers that are comma lists")
+    parser.add_argument("--shuffled", action="store_true", help="also score the wrong pictures")
     options = parser.parse_args()
-    examples = [
-        e for e in read_questions(options.data, "test") if not (options.one_word and "," in e.answers[0])
-    ]
-    print(len(examples), "questions")
+    keep_freed_memory()
+    task = TASKS[Bundle(options.float_bundle).manifest.task]
     with edge.load(options.float_bundle, backend="cpu") as pipeline:
+        examples = task.read(options.data, "test", pipeline.feed.media)
+        examples = [e for e in examples if not (options.one_word and "," in e.answers[0])]
+        examples = task.in_terms_of(pipeline.tokenizer, pipeline.labels, examples)
         expected = predict(pipeline, examples)
-        show("FP32", expected, expected, examples)
-        show("FP32, images shuffled", predict(pipeline, with_sources_shuffled(examples)), expected, examples)
+        show(task, "FP32", expected, expected, examples)
+        if options.shuffled:
+            show(
+                task, "FP32, shuffled", predict(pipeline, with_sources_shuffled(examples)), expected, examples
+            )
     for name, pipeline in int8_pipelines(options.int8_bundle):
         with pipeline:
-            show(name, predict(pipeline, examples), expected, examples)
+            show(task, name, predict(pipeline, examples), expected, examples)
 
 
 if __name__ == "__main__":

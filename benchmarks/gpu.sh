@@ -1,16 +1,22 @@
 #!/usr/bin/env bash
 # Checks and times the GPU paths, with no network and no data. Logs and JSON go to $OUT (default: results).
-# Usage: benchmarks/gpu.sh [tests] [cuda] [tensorrt] [kernels] [sanitize]     By default, all of them.
+# Usage: benchmarks/gpu.sh [tests] [cuda] [pruned] [tensorrt] [video-cuda] [video-tensorrt] [kernels] [sanitize]
+# By default it takes every step. `pruned` comes after `cuda`. The tests and the video steps need PyAV.
 # Compiled kernels are cached, so a machine with a time limit can take one step a call.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 out=${OUT:-results} bundles=${BUNDLES:-bundles} status=0
 mkdir -p "$out"
 
-bench() { # NAME BACKEND [EXPORT OPTION]
-  [ -d "$bundles/$1" ] ||
-    python -m edge.export --model vqa_relation --random-weights --target gpu --out "$bundles/$1" "${@:3}"
-  python -m edge bench "$bundles/$1" --backend "$2" --json | tee "$out/$1-$2.json"
+bench() { # MODEL NAME BACKEND [EXPORT OPTION]...
+  local bundle=$bundles/$1-$2
+  [ -d "$bundle" ] || python -m edge.export --model "$1" --random-weights --target gpu --out "$bundle" "${@:4}"
+  python -m edge bench "$bundle" --baseline "${baseline:-$bundle}" --backend "$3" --json | tee "$out/$1-$2-$3.json"
+}
+
+starter_plan() {
+  python -c 'import json, sys; print(json.load(sys.stdin)["settings"]["dropped"])' \
+    <edge/models/starters/vqa_relation/checkpoint.json
 }
 
 sanitize() { # TOOL
@@ -19,11 +25,14 @@ sanitize() { # TOOL
 }
 
 python -m edge.cpp_ext build || status=1
-for step in ${*:-tests cuda tensorrt kernels sanitize}; do
+for step in ${*:-tests cuda pruned tensorrt video-cuda video-tensorrt kernels sanitize}; do
   case $step in
     tests) python -m pytest -m gpu --tb=short ;;
-    cuda) bench random-int8 cuda --int8 ;;
-    tensorrt) bench random-fp16 tensorrt && bench random-int8 tensorrt --int8 ;;
+    cuda) bench vqa_relation int8 cuda --int8 ;;
+    pruned) baseline=$bundles/vqa_relation-int8 bench vqa_relation pruned cuda --int8 --set "dropped=$(starter_plan)" ;;
+    tensorrt) bench vqa_relation fp16 tensorrt && bench vqa_relation int8 tensorrt --int8 ;;
+    video-cuda) bench video_deliberation int8 cuda --int8 ;;
+    video-tensorrt) bench video_deliberation fp16 tensorrt ;;
     kernels) python -m benchmarks.kernels ;;
     sanitize) sanitize memcheck && sanitize racecheck ;;
     *) echo "unknown step: $step" && false ;;

@@ -9,11 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from edge.datasets.captions import read_references
 from edge.datasets.examples import Example, by_source, parsing
 from edge.datasets.questions import read_questions
+from edge.fewshot import Episodes, episode_accuracy, with_interval
 from edge.progress import track
-from edge.runtime.errors import EdgeError
+from edge.runtime.classify import ClassifyPipeline
+from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.pipeline import Pipeline
 from edge.tasks import TASKS
 from edge.tasks.base import Predictions, Task
@@ -31,6 +35,26 @@ def predict(pipeline: Pipeline[Any], examples: Sequence[Example]) -> list[str | 
             log.warning("%s: %s", source, cause)
         found |= {e: result.text for e, result in zip(group, results, strict=True) if not result.error}
     return [found.get(example) for example in examples]
+
+
+def score_episodes(
+    pipeline: ClassifyPipeline, examples: Sequence[Example], episodes: Episodes
+) -> dict[str, Any]:
+    """Each episode fits a new head to the bundle's features, as `edge prune` does."""
+    rows, names = [], []
+    stream = track(pipeline.features(example.source for example in examples), "encoding", len(examples))
+    for example, found in zip(examples, stream, strict=True):
+        if isinstance(found, InputError):
+            log.warning("skipping %s: %s", example.source, found)
+        else:
+            rows.append(found)
+            names.append(example.answers[0])
+    features, labels = np.array(rows), np.unique(names, return_inverse=True)[1]
+    accuracy, interval = with_interval(
+        [episode_accuracy(features[s], labels[s], features[q], labels[q]) for s, q in episodes.draw(labels)]
+    )
+    counts = {"episodes": episodes.count, "ways": episodes.ways, "shots": episodes.shots}
+    return {"accuracy": accuracy, "interval": interval, **counts, "failed": len(examples) - len(rows)}
 
 
 def summarize(task: Task, predictions: Predictions, examples: Sequence[Example]) -> dict[str, Any]:

@@ -17,11 +17,12 @@ from edge.calibration.observers import OBSERVERS
 from edge.calibration.plan import Plan, Precision
 from edge.calibration.search import BudgetError, Check, measure_sensitivity, search
 from edge.calibration.statistics import observe
+from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
 from edge.models.base import Model, synthetic_inputs
 from edge.models.lowering import lower_stages
 from edge.progress import track
-from edge.runtime.errors import EdgeError, InputError
+from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
 from edge.tasks import task_named
 
@@ -29,8 +30,6 @@ log = logging.getLogger(__name__)
 
 MIN_IMAGES, CALIBRATION_IMAGES, CHECK_IMAGES = 16, 64, 256
 _BATCH, _STOCK_EACH = 8, 6
-
-Sample = tuple[np.ndarray, list[Example]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def calibrate(
 ) -> Plan:
     """Observes inputs of `data` and checks on others: those of `held_out`, or else a part of `data`."""
     seen: set[bytes] = set()
-    media, samples = model.settings.media, usable_samples(data, model.settings.media, seen)
+    media, samples = model.settings.media, _usable_samples(data, model.settings.media, seen)
     if held_out is None:
         pool = list(islice(samples, CALIBRATION_IMAGES + CHECK_IMAGES))
         _require(pool, 2 * MIN_IMAGES, "calibration", media)
@@ -60,9 +59,15 @@ def calibrate(
     else:
         observed = list(islice(samples, CALIBRATION_IMAGES))
         _require(observed, MIN_IMAGES, "calibration", media)
-        checked = list(islice(usable_samples(held_out, media, seen), CHECK_IMAGES))
+        checked = list(islice(_usable_samples(held_out, media, seen), CHECK_IMAGES))
         _require(checked, MIN_IMAGES, "the accuracy check, apart from those that calibrate,", media)
-    plan = _observe(model, torch.from_numpy(_as_inputs([pixels for pixels, _ in observed])), budget)
+    return calibrate_on(model, [pixels for pixels, _ in observed], checked, budget)
+
+
+def calibrate_on(
+    model: Model, observed: Sequence[np.ndarray], checked: Sequence[Sample], budget: Budget
+) -> Plan:
+    plan = _observe(model, torch.from_numpy(_as_inputs(observed)), budget)
     judge = _Judge(model, checked)
     return replace(plan, targets={target: judge.search(plan, target) for target in budget.targets})
 
@@ -168,16 +173,11 @@ class _Judge:
         return Check(len(same), 100 * fmean(same), fmean(before), fmean(after), chance)
 
 
-def usable_samples(examples: Sequence[Example], media: Media, seen: set[bytes]) -> Iterator[Sample]:
+def _usable_samples(examples: Sequence[Example], media: Media, seen: set[bytes]) -> Iterator[Sample]:
     """In a seeded random order, without those that are damaged, blank or in `seen`."""
     groups = list(by_source(examples).items())
     random.Random(0).shuffle(groups)
-    for path, group in groups:
-        try:
-            pixels = media.read(path, threads=0)
-        except InputError as error:
-            log.warning("skipping %s: %s", path, error)
-            continue
+    for pixels, group in decoded(groups, media):
         digest = hashlib.sha256(pixels.tobytes()).digest()
         if digest not in seen and pixels.reshape(-1, 3).std(0).max() >= 2:
             seen.add(digest)

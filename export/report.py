@@ -1,7 +1,7 @@
-"""report.html: what quantization did to a model, for a person to read."""
+"""report.html: what pruning and quantization did to a model, for a person to read."""
 
 from collections.abc import Mapping
-from importlib.resources import files
+from pathlib import Path
 
 import jinja2
 import torch
@@ -49,8 +49,13 @@ def render_report(
         target: sum(n for layer, n in layers.items() if layer not in kept) / total
         for target, kept in floats.items()
     }
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(files("edge.export").joinpath("report.html").read_text("utf-8")).render(
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    return environment.get_template("report.html").render(
+        pruning=checkpoint.training.get("pruning"),
+        dropped=checkpoint.model.settings.dropped.split(","),
         manifest=manifest,
         plan=plan,
         task=task_named(manifest.task),

@@ -11,6 +11,7 @@ from edge.runtime.backends.contract import Options
 from edge.runtime.backends.selection import open_backend
 from edge.runtime.bundle import LABELS, TOKENIZER, Bundle
 from edge.runtime.caption import CaptionPipeline
+from edge.runtime.classify import ClassifyPipeline
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds import open_feed
 from edge.runtime.media import media_of
@@ -19,7 +20,11 @@ from edge.runtime.vqa import VqaPipeline
 
 log = logging.getLogger(__name__)
 
-PIPELINES: dict[str, type[Pipeline[Any]]] = {"vqa": VqaPipeline, "caption": CaptionPipeline}
+PIPELINES: dict[str, type[Pipeline[Any]]] = {
+    "vqa": VqaPipeline,
+    "caption": CaptionPipeline,
+    "classify": ClassifyPipeline,
+}
 
 
 def pipeline_class(bundle: Bundle) -> type[Pipeline[Any]]:

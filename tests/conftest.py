@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import settings
 from PIL import Image
@@ -43,6 +44,25 @@ BACKENDS = [
         for kind in ("bundle", "float_bundle")
     ),
 ]
+
+
+DEEP = "test_deep_resnet"
+DROPPABLE = ["layer1.0", "layer1.1", "layer2.1", "layer3.1", "layer3.2", "layer4.1"]
+
+
+@timm.models.register_model
+def test_deep_resnet(num_classes=0, **_):
+    """A narrow ResNet with blocks to spare."""
+    network = timm.models.ResNet(
+        timm.models.resnet.BasicBlock,
+        (2, 2, 3, 2),
+        num_classes,
+        stem_width=8,
+        stem_type="deep",
+        channels=(16, 24, 32, 48),
+    )
+    network.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.25,) * 3}
+    return network
 
 
 def pytest_collection_modifyitems(items):
@@ -103,6 +123,12 @@ def _private_cache(tmp_path_factory):
     os.environ["EDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def quick_policy(monkeypatch):
+    monkeypatch.setattr("edge.pruning.run.POLICY_IMAGES", 160)
+    monkeypatch.setattr("edge.training.classes.POLICY_PLANS", 160)
+
+
 @pytest.fixture(scope="session")
 def emulated_library(tmp_path_factory):
     """The C++ kernels, compiled for the CPU with the emulator in place of CUDA."""
@@ -159,20 +185,25 @@ def gpu_library():
     return load_library()
 
 
-@pytest.fixture(scope="session")
-def backbone(tmp_path_factory):
+def save_backbone(folder, architecture, classes=0):
+    """Seeded weights, in the layout that timm saves."""
     import safetensors.torch
 
     from edge.models.backbone import Backbone
     from edge.models.base import synthetic_images
 
     torch.manual_seed(0)
-    network = Backbone("test_resnet")
+    network = Backbone(architecture, classes=classes)
     network.randomize(synthetic_images(16, 96))
-    folder = tmp_path_factory.mktemp("backbone")
     safetensors.torch.save_file(network.net.state_dict(), folder / "model.safetensors")
-    (folder / "config.json").write_text('{"architecture": "test_resnet"}')
+    (folder / "config.json").write_text(json.dumps({"architecture": architecture, "num_classes": classes}))
     return folder
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """Of its four blocks, only the first can be dropped."""
+    return save_backbone(tmp_path_factory.mktemp("backbone"), "test_resnet")
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from rich.table import Table
 from edge.bench.systems import Steps, bare_engine_steps, pipeline_steps
 from edge.bench.workload import Workload, load_workload
 from edge.runtime.backends.graphs import GraphBackend
-from edge.runtime.bundle import Bundle
+from edge.runtime.bundle import TOKENIZER, Bundle
 from edge.runtime.engines import tensorrt
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.loading import load
@@ -43,9 +43,15 @@ def run_bench(
     batch_sizes: Sequence[int] | None,
     peers: Sequence[str] | None,
     seconds: float,
+    baseline: Path | None = None,
 ) -> dict[str, Any]:
-    """`options` go to `load`. A peer that cannot run is listed under `skipped`, with the cause."""
-    bundle = Bundle(path)
+    """`options` go to `load`. A peer that cannot run is listed under `skipped`, with the cause.
+
+    The peers run the model of `baseline`, if that names another bundle.
+    """
+    bundle, theirs = Bundle(path), Bundle(baseline or path)
+    if len({(b.manifest.model, b.manifest.preprocessing, b.digest(TOKENIZER)) for b in (bundle, theirs)}) > 1:
+        raise EdgeError("the baseline must be the same model, with the same inputs and vocabulary")
     with load(path, **options) as pipeline:
         backend = pipeline.backend
         hardware = (
@@ -61,7 +67,7 @@ def run_bench(
     rows, skipped, races = [], {}, []
     with TemporaryDirectory() as scratch:
         everything = load_workload(data, Path(scratch), task_named(bundle.manifest.task), media)
-        field = _Peers(bundle, backend.variant, Path(scratch, "float"))
+        field = _Peers(theirs, backend.variant, Path(scratch, "float"))
         for batch in batch_sizes or sorted({1, backend.batch_size}):
             with ExitStack() as stack:
                 open_pipeline = partial(_open, stack, {**options, "batch_size": batch})

@@ -16,7 +16,9 @@ from edge.cli.options import (
     MaxDrop,
     ModelName,
     Observer,
+    SourceCheckpoint,
     TrainingBatch,
+    TrainingData,
     parse_changes,
 )
 from edge.models import model_class, model_names, require_model
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 def export(
     model: ModelName,
     int8: Annotated[bool, Option("--int8", help="Quantize. Otherwise FP16 on a GPU, FP32 on a CPU.")] = False,
-    checkpoint: Annotated[Path | None, Option(help="From `edge train`. By default, the starter.")] = None,
+    checkpoint: SourceCheckpoint = None,
     calib: Annotated[Path | None, Option(help="Inputs to calibrate on: a folder or a ROWS file.")] = None,
     data: Annotated[Path | None, Option(help="Labelled data to check accuracy on.")] = None,
     out: Annotated[Path | None, Option(help="By default, bundles/MODEL.")] = None,
@@ -59,7 +61,7 @@ def export(
     from edge.backends.reference import torch_device
     from edge.export.bundling import build_engines_if_possible, export_bundle
     from edge.models.checkpoint import load_checkpoint
-    from edge.models.sources import random_checkpoint, starter_folder
+    from edge.models.sources import default_checkpoint, random_checkpoint
     from edge.quantize import Budget, calibrate, calibrate_synthetic, stored_plan
     from edge.tasks import task_named
     from edge.training.speed import keep_freed_memory
@@ -67,15 +69,20 @@ def export(
     budget = Budget(max_drop, observer or "mse", (target,) if target else ("gpu", "cpu"))
     if random_weights:
         source = random_checkpoint(model, parse_changes(changes))
+    elif checkpoint:
+        source = load_checkpoint(checkpoint, model, parse_changes(changes))
     else:
-        source = load_checkpoint(checkpoint or starter_folder(model), model, parse_changes(changes))
+        source = default_checkpoint(model, parse_changes(changes))
     if not int8:
         plan = None
     elif not any(stage.int8 for stage in source.model.stages().values()):
         raise EdgeError("this model has no convolutions to quantize; export it without --int8")
     elif calib or data:
         task, media = task_named(source.model.task), source.model.settings.media
-        labelled = task.read(data, "val", media) if data else None
+        words = source.model.vocabulary
+        labelled = (
+            task.in_terms_of(words.tokenizer, words.labels, task.read(data, "val", media)) if data else None
+        )
         observed, held_out = (
             (task.read_unlabelled(calib, media), labelled) if calib else (labelled or [], None)
         )
@@ -93,7 +100,7 @@ def export(
 
 def train(
     model: ModelName,
-    data: Annotated[list[Path], Option(help="A data file or its folder. Repeatable.")],
+    data: TrainingData,
     out: CheckpointPath,
     epochs: Epochs = None,
     batch_size: TrainingBatch = None,
@@ -121,6 +128,49 @@ def train(
     trainer.train(trainer.new_model(cls, seed).to(torch_device(device)), schedule, budget)
     int8 = " --int8" if trainer.settings.backbone else ""
     log.info("wrote %s; next: edge export --model %s --checkpoint %s%s", out, model, out, int8)
+
+
+def prune(
+    model: ModelName,
+    data: TrainingData,
+    out: CheckpointPath,
+    checkpoint: SourceCheckpoint = None,
+    speedup: Annotated[
+        float | None, Option(help="How many times as fast the backbone must be. By default 1.3.")
+    ] = None,
+    max_loss: Annotated[
+        float | None, Option(help="Instead, the points of accuracy that pruning may lose.")
+    ] = None,
+    seed: int = 0,
+    max_drop: MaxDrop = 1.0,
+    observer: Observer = "mse",
+    changes: Changes = None,
+    device: Device = 0,
+) -> None:
+    """Drop residual blocks, fit the head to what is left, and calibrate for INT8."""
+    require_model(model)
+
+    from edge.backends.reference import torch_device
+    from edge.models.checkpoint import check_destination, load_checkpoint
+    from edge.models.sources import STARTERS, default_checkpoint
+    from edge.pruning import run
+    from edge.quantize import Budget
+    from edge.training.speed import keep_freed_memory
+    from edge.training.trainer import trainer_class
+
+    if out.resolve().is_relative_to((checkpoint or STARTERS).resolve()):
+        raise EdgeError("pruning never changes its input checkpoint; choose another --out")
+    check_destination(out)
+    keep_freed_memory()
+    goal = run.Goal(1.3 if speedup is None and max_loss is None else speedup, max_loss)
+    budget, settings = Budget(max_drop, observer), parse_changes(changes)
+    source = (
+        load_checkpoint(checkpoint, model, settings) if checkpoint else default_checkpoint(model, settings)
+    )
+    trainer = trainer_class(type(source.model))(data, source.model.settings, out)
+    source.model.to(torch_device(device))
+    run.prune(source, trainer, goal, budget, seed)
+    log.info("wrote %s; next: edge export --model %s --checkpoint %s --int8", out, model, out)
 
 
 def models() -> None:

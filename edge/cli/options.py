@@ -21,6 +21,8 @@ MaxDrop = Annotated[
     Option(help="Points of accuracy that INT8 may lose. Five times as many percent of outputs may change."),
 ]
 Observer = Annotated[str, Option(help="How ranges are chosen: mse, max, percentile or entropy.")]
+SourceCheckpoint = Annotated[Path | None, Option(help="From `train` or `prune`. By default, the starter.")]
+TrainingData = Annotated[list[Path], Option(help="A data file or a folder. Repeatable.")]
 CheckpointPath = Annotated[Path, Option(help="The folder for the new checkpoint.")]
 Epochs = Annotated[int | None, Option(help="By default, the task's own.")]
 TrainingBatch = Annotated[int | None, Option(help="By default, the task's own.")]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from edge.runtime.caption import Caption
+from edge.runtime.classify import Label
 from edge.runtime.pipeline import Result
 
 
@@ -47,9 +48,10 @@ def print_timed(name: str, captions: Iterable[Caption], form: str) -> bool:
 
 
 def _fields(result: Result) -> dict[str, Any]:
-    return (
-        {"error": result.error} if result.error else {"output": result.text, "score": round(result.score, 4)}
-    )
+    if result.error:
+        return {"error": result.error}
+    index = {"index": result.index} if isinstance(result, Label) else {}
+    return {"output": result.text, "score": round(result.score, 4), **index}
 
 
 def _clock(seconds: float) -> str:

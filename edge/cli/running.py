@@ -86,6 +86,11 @@ def evaluate(
         bool,
         Option("--shuffle-images", help="Use the wrong pictures, to see what the model owes to them."),
     ] = False,
+    episodes: Annotated[
+        int | None, Option(help="Score a classifier's features on so many few-shot tasks.")
+    ] = None,
+    ways: Annotated[int, Option(help="Classes in an episode.")] = 5,
+    shots: Annotated[int, Option(help="Images of each class that an episode learns from.")] = 5,
     backend: Backend = "auto",
     feed: Feed = "auto",
     kernels: Kernels = True,
@@ -95,6 +100,7 @@ def evaluate(
 ) -> None:
     """Give accuracy, or the caption metrics."""
     from edge import evaluation
+    from edge.fewshot import Episodes
     from edge.runtime.bundle import Bundle
     from edge.runtime.media import media_of
     from edge.tasks import task_named
@@ -105,18 +111,24 @@ def evaluate(
     elif bundle and not results:
         manifest = Bundle(bundle).manifest
         task = task_named(manifest.task)
+        if episodes is not None and manifest.task != "classify":
+            raise EdgeError("--episodes is for classifiers")
         examples = task.read(data, "test", media_of(manifest.preprocessing))
         examples = evaluation.with_sources_shuffled(examples) if shuffle_images else examples
         with runtime.load(
             bundle, backend=backend, device=device, batch_size=batch_size, feed=feed, kernels=kernels
         ) as pipeline:
-            predictions = evaluation.predict(pipeline, examples)
-            summary = evaluation.summarize(task, predictions, examples) | {"backend": pipeline.backend.name}
+            if episodes is None:
+                examples = task.in_terms_of(pipeline.tokenizer, pipeline.labels, examples)
+                summary = evaluation.summarize(task, evaluation.predict(pipeline, examples), examples)
+            else:
+                summary = evaluation.score_episodes(pipeline, examples, Episodes(episodes, ways, shots))
+            summary["backend"] = pipeline.backend.name
     else:
         raise EdgeError("give either a bundle or --results")
     print(json.dumps(summary) if as_json else task.describe(summary))
     if summary["failed"]:
-        log.warning("%d examples got no result, and count as wrong", summary["failed"])
+        log.warning("%d examples got no result", summary["failed"])
         raise Exit(1)
 
 
@@ -149,6 +161,9 @@ def bench(
         list[int] | None, Option(help="Repeatable. By default 1 and the backend's own.")
     ] = None,
     peer: Annotated[list[str] | None, Option(help="Only this peer, or `none`. Repeatable.")] = None,
+    baseline: Annotated[
+        Path | None, Option(help="A bundle for the peers to run, such as the unpruned one.")
+    ] = None,
     seconds: Annotated[float, Option(min=0.01, help="How long each row is timed.")] = 3.0,
     device: Device = 0,
     as_json: AsJson = False,
@@ -157,5 +172,5 @@ def bench(
     from edge.bench.run import print_table, run_bench
 
     options = {"backend": backend, "feed": feed, "device": device, "kernels": kernels}
-    result = run_bench(bundle, data, options, batch_size, peer, seconds)
+    result = run_bench(bundle, data, options, batch_size, peer, seconds, baseline)
     print(json.dumps(result)) if as_json else print_table(result)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from edge.models.base import Model
 
 _BUILT_IN = {
+    "classify_resnet": "edge.models.classify_resnet:ClassifyResnet",
     "video_deliberation": "edge.models.video_deliberation:VideoDeliberation",
     "vqa_relation": "edge.models.vqa_relation:VqaRelation",
 }

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
@@ -35,6 +35,8 @@ class Settings:
     revision: str = "main"
     """The hub revision of the backbone's weights. Empty when the checkpoint holds them itself."""
     image_size: int = 224
+    dropped: str = ""
+    """The backbone's residual blocks that pruning removed, between commas."""
 
     keep_calibration: ClassVar[tuple[str, ...]] = ()
     """The settings that no quantized stage depends on."""
@@ -96,9 +98,37 @@ class Model(nn.Module, ABC):
         super().__init__()
         self.settings, self.vocabulary = settings, vocabulary
 
+    def load_backbone(self) -> None:
+        """Loads the backbone's pretrained weights, and pins the settings to them."""
+        revision = self.backbone.load_pretrained(self.settings.revision or "main")
+        source = self.settings.backbone if revision else self.backbone.architecture
+        self.settings = replace(self.settings, backbone=source, revision=revision)
+
     @property
     def backbone(self) -> Backbone:
-        return next(module for module in self.modules() if isinstance(module, Backbone))
+        for module in self.modules():
+            if isinstance(module, Backbone):
+                return module
+        raise EdgeError("this model takes precomputed features, so it has no backbone")
+
+    @property
+    def readout(self) -> nn.Linear | nn.Conv2d | None:
+        """The first linear layer after the backbone, if pruning should refit it to the changed features."""
+        return None
+
+    def readout_inputs(self, maps: Tensor) -> Tensor:
+        """What that layer takes, `(n, channels)`, from the backbone's feature maps."""
+        return maps.permute(0, 2, 3, 1).flatten(0, 2)
+
+    def drop_blocks(self, names: Sequence[str]) -> None:
+        self.backbone.drop(names)
+        dropped = ",".join(filter(None, [self.settings.dropped, *names]))
+        self.settings = replace(self.settings, dropped=dropped)
+
+    @classmethod
+    def pretrained(cls, settings: Any) -> "Model | None":
+        """The model with published weights, if it needs no training."""
+        return None
 
     @abstractmethod
     def stages(self) -> dict[str, Stage]:

@@ -20,6 +20,7 @@ from edge.runtime.folders import require_replaceable, write_folder
 
 FORMAT, VERSION = "edge-checkpoint", 2
 DOCUMENT, WEIGHTS, CALIBRATION = "checkpoint.json", "weights.safetensors", "calibration.safetensors"
+POLICY = "policy.safetensors"
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,19 @@ class Checkpoint:
     training: dict[str, Any] = field(default_factory=dict)
     """How it was trained, for people to read."""
     random_weights: bool = False
+    policy: dict[str, Tensor] | None = None
+    """The weights of a pruning policy for this backbone."""
 
     def save(self, folder: Path) -> None:
         write_folder(folder, self.files(whole=False), check_destination(folder))
 
     def files(self, whole: bool) -> dict[str, bytes]:
-        """Unless `whole`, a backbone that is pinned to a hub revision is left out."""
+        """Unless `whole`, what a backbone shares with the hub revision that it is pinned to is left out."""
         model = self.model
-        weights = model.state_dict() if whole or not model.settings.revision else _without_backbone(model)
+        weights = model.state_dict()
+        if model.settings.revision and not whole:
+            for key in model.backbone.as_published():
+                del weights[_backbone_prefix(model) + key]
         calibration, statistics = self.plan.pack() if self.plan else (None, {})
         document = {
             "format": FORMAT,
@@ -46,11 +52,13 @@ class Checkpoint:
             "training": self.training,
             "random_weights": self.random_weights,
             "calibration": calibration,
+            "policy": bool(self.policy),
         }
         return {
             DOCUMENT: json.dumps(document, separators=(",", ":")).encode(),
             WEIGHTS: safetensors.torch.save({key: _compact(value) for key, value in weights.items()}),
             **({CALIBRATION: safetensors.torch.save(statistics)} if self.plan else {}),
+            **({POLICY: safetensors.torch.save(self.policy)} if self.policy else {}),
             **vocabulary_files(model.vocabulary),
         }
 
@@ -69,7 +77,7 @@ def check_destination(folder: Path) -> set[str]:
         ours = json.loads((folder / DOCUMENT).read_bytes())["format"] == FORMAT
     except (OSError, ValueError, KeyError, TypeError):
         ours = False
-    owned = {DOCUMENT, WEIGHTS, CALIBRATION, TOKENIZER, LABELS} if ours else set()
+    owned = {DOCUMENT, WEIGHTS, CALIBRATION, POLICY, TOKENIZER, LABELS} if ours else set()
     require_replaceable(folder, owned, "checkpoint")
     return owned
 
@@ -103,6 +111,10 @@ def _load(
             raise EdgeError(
                 f"the checkpoint was trained on {trained.backbone}; for another, run `edge train`"
             )
+        if trained.dropped and settings.dropped != trained.dropped:
+            raise EdgeError(
+                "the checkpoint was fitted to the blocks that it has; for others, run `edge prune`"
+            )
         with torch.random.fork_rng(devices=[]):
             model = cls(settings, read_vocabulary(read)).eval()
         _load_weights(model, safetensors.torch.load(read(WEIGHTS)), where)
@@ -110,14 +122,17 @@ def _load(
         unrelated = {key: getattr(settings, key) for key in settings.keep_calibration}
         if document["calibration"] and settings == replace(trained, **unrelated):
             plan = Plan.unpack(document["calibration"], safetensors.torch.load(read(CALIBRATION)))
-        return Checkpoint(model, plan, document["training"], document["random_weights"])
+        usable = document.get("policy") and settings.dropped == trained.dropped
+        policy = safetensors.torch.load(read(POLICY)) if usable else None
+        return Checkpoint(model, plan, document["training"], document["random_weights"], policy)
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise EdgeError(f"the checkpoint {where} is damaged: {one_line(error)}") from error
 
 
 def _load_weights(model: Model, weights: dict[str, Tensor], where: Path) -> None:
     source, revision = model.settings.backbone, model.settings.revision
-    if revision and weights.keys() == _without_backbone(model).keys():
+    missing = model.state_dict().keys() - weights.keys()
+    if revision and missing and all(key.startswith(_backbone_prefix(model)) for key in missing):
         if model.backbone.load_pretrained(revision) != revision:
             raise EdgeError(f"the folder {source} hides the hub's pinned backbone; run from another folder")
         weights = model.state_dict() | weights
@@ -127,9 +142,8 @@ def _load_weights(model: Model, weights: dict[str, Tensor], where: Path) -> None
     model.load_state_dict(weights)
 
 
-def _without_backbone(model: Model) -> dict[str, Tensor]:
-    prefix = next(name for name, module in model.named_modules() if module is model.backbone)
-    return {key: value for key, value in model.state_dict().items() if not key.startswith(f"{prefix}.")}
+def _backbone_prefix(model: Model) -> str:
+    return next(f"{name}." for name, module in model.named_modules() if module is model.backbone)
 
 
 def _compact(weight: Tensor) -> Tensor:

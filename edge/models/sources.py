@@ -11,12 +11,24 @@ from tokenizers.models import WordLevel
 from edge.models import model_class
 from edge.models.base import Vocabulary, VqaModel, synthetic_images
 from edge.models.captioning import SPECIAL_TOKENS
-from edge.models.checkpoint import Checkpoint, read_vocabulary
+from edge.models.checkpoint import Checkpoint, load_checkpoint, read_vocabulary
 from edge.runtime.errors import EdgeError
 
 STARTERS = Path(__file__).parent / "starters"
-_STARTER_OF_TASK = {"vqa": "vqa_relation"}
+_STARTER_OF_TASK = {"vqa": "vqa_relation", "classify": "classify_resnet"}
 _MADE_UP_WORDS = 10_000
+
+
+def default_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
+    """The starter or, for another backbone, the model as it was published."""
+    cls = model_class(name)
+    settings = cls.defaults.changed(changes)
+    if (settings.backbone, settings.revision) != (cls.defaults.backbone, cls.defaults.revision):
+        if published := cls.pretrained(settings):
+            return Checkpoint(published)
+    elif "backbone" in changes or "revision" in changes:
+        changes = {key: value for key, value in changes.items() if key not in ("backbone", "revision")}
+    return load_checkpoint(starter_folder(name), name, changes)
 
 
 def starter_folder(name: str) -> Path:

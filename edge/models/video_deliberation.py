@@ -51,7 +51,7 @@ class Encoder(nn.Module):
     def __init__(self, settings: DeliberationSettings) -> None:
         super().__init__()
         self.frames = settings.frames
-        self.backbone = None if settings.features else Backbone(settings.backbone)
+        self.backbone = None if settings.features else Backbone(settings.backbone, settings.dropped)
         self.channels = self.backbone.channels if self.backbone else settings.features
         self.norm = nn.LayerNorm(self.channels)
 
@@ -149,6 +149,7 @@ class VideoDeliberation(CaptionModel):
     name = "video_deliberation"
     defaults = DeliberationSettings()
 
+    encoder: Encoder
     prefill: Prefill
     decoder: DeliberationDecoder
 
@@ -158,6 +159,13 @@ class VideoDeliberation(CaptionModel):
         self.feature_shape = (settings.frames, encoder.channels)
         self.prefill = Prefill(encoder.channels, settings.width)
         self.decoder = DeliberationDecoder(settings, vocabulary.tokenizer.get_vocab_size())
+
+    @property
+    def readout(self) -> nn.Linear:
+        return self.prefill.project
+
+    def readout_inputs(self, maps: Tensor) -> Tensor:
+        return self.encoder.norm(maps.mean((2, 3))) - self.prefill.mean
 
     @torch.no_grad()
     def start_from(self, features: Tensor, counts: Tensor) -> None:

@@ -41,7 +41,7 @@ class Encoder(nn.Module):
 
     def __init__(self, settings: RelationSettings) -> None:
         super().__init__()
-        self.backbone = Backbone(settings.backbone)
+        self.backbone = Backbone(settings.backbone, settings.dropped)
         if settings.width > self.backbone.channels:
             raise EdgeError(f"width must not exceed the backbone's {self.backbone.channels} channels")
         self.project = nn.Conv2d(self.backbone.channels, settings.width, 1)
@@ -175,6 +175,10 @@ class VqaRelation(VqaModel):
         self.encoder = Encoder(settings).requires_grad_(False)
         self.reader = Reader(vocabulary.tokenizer.get_vocab_size(), settings.width)
         self.answerer = Answerer(settings, len(vocabulary.labels))
+
+    @property
+    def readout(self) -> nn.Conv2d:
+        return self.encoder.project
 
     def adapt_encoder(self, images: Iterable[Tensor]) -> None:
         self.encoder.fit_projection(images)

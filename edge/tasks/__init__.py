@@ -3,9 +3,10 @@
 from edge.runtime.errors import EdgeError
 from edge.tasks.base import Task
 from edge.tasks.caption import CaptionTask
+from edge.tasks.classify import ClassifyTask
 from edge.tasks.vqa import VqaTask
 
-TASKS: dict[str, Task] = {"vqa": VqaTask(), "caption": CaptionTask()}
+TASKS: dict[str, Task] = {"vqa": VqaTask(), "caption": CaptionTask(), "classify": ClassifyTask()}
 
 
 def task_named(name: str) -> Task:

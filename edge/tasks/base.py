@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tokenizers import Tokenizer
+
 from edge.datasets.examples import Example
 from edge.datasets.files import files_in
 from edge.runtime.media import Media
@@ -16,6 +18,8 @@ Predictions = Sequence[str | None]
 class Task(ABC):
     trainer: ClassVar[str]
     """Where its `Trainer` is."""
+    objective: ClassVar[str]
+    """Where its `Objective` for pruning is."""
     metric: ClassVar[str] = "accuracy"
     """The name of `points`."""
     outputs: ClassVar[str]
@@ -35,6 +39,12 @@ class Task(ABC):
 
     @abstractmethod
     def _read_listed(self, file: Path, media: Media) -> list[Example]: ...
+
+    def in_terms_of(
+        self, tokenizer: Tokenizer, labels: Sequence[str], examples: Sequence[Example]
+    ) -> list[Example]:
+        """The examples with their answers spelt as a model with this vocabulary gives them."""
+        return list(examples)
 
     @abstractmethod
     def summarize(self, predictions: Predictions, examples: Sequence[Example]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from edge.tasks.base import Predictions, Task
 
 class CaptionTask(Task):
     trainer = "edge.training.captions:CaptionTrainer"
+    objective = "edge.pruning.objectives:CaptionObjective"
     metric, outputs = "CIDEr", "words"
 
     def read(self, path: Path, split: str, media: Media) -> list[Example]:

@@ -11,6 +11,7 @@ from edge.tasks.base import Predictions, Task
 
 class VqaTask(Task):
     trainer = "edge.training.vqa:VqaTrainer"
+    objective = "edge.pruning.objectives:VqaObjective"
     outputs = "answers"
     stock_questions = STOCK_QUESTIONS
 

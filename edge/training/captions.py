@@ -51,15 +51,15 @@ class CaptionTrainer(Trainer):
     def vocabulary(self) -> Vocabulary:
         return caption_vocabulary([text for example in self.training for text in example.answers])
 
-    def fit(self, model: CaptionModel, schedule: Schedule) -> dict[str, Any]:
+    def fit(self, model: CaptionModel, schedule: Schedule, fresh: bool = True) -> dict[str, Any]:
         features = encode_sources(model, list(by_source([*self.training, *self.held_out])))
         rows, tokens = _tokenized(model, self.training, features)
         lengths, device = torch.tensor(list(map(len, tokens))), next(model.parameters()).device
         held_out, scores = [e for e in self.held_out if e.source in features.rows], {}
-        counts = torch.tensor([token for row in tokens for token in row]).bincount(
-            minlength=model.vocabulary.tokenizer.get_vocab_size()
-        )
-        model.start_from(features.take(rows.unique()[:_SAMPLED]), counts)
+        if fresh:
+            words = model.vocabulary.tokenizer.get_vocab_size()
+            counts = torch.tensor([token for row in tokens for token in row]).bincount(minlength=words)
+            model.start_from(features.take(rows.unique()[:_SAMPLED]), counts)
 
         def loss(batch: Tensor) -> Tensor:
             targets = torch.from_numpy(pad([tokens[index] for index in batch.tolist()])).long().to(device)
@@ -85,15 +85,17 @@ class CaptionTrainer(Trainer):
 
 
 def score_features(model: CaptionModel, examples: Sequence[Example], features: Features) -> dict[str, float]:
-    """The caption metrics of the float model, without running its encoder again."""
+    rows = torch.tensor([features.rows[example.source] for example in examples if example.source])
+    return caption_scores(caption_features(model, features.take(rows)), [e.answers for e in examples])
+
+
+def caption_features(model: CaptionModel, features: Tensor) -> list[str]:
+    """The float model's captions, from what its encoder gave."""
     stages = model.stages()
     stages["encode"] = replace(stages["encode"], module=nn.Identity())
-    rows = torch.tensor([features.rows[example.source] for example in examples if example.source])
     with closing(reference_pipeline(model, stages)) as pipeline:
         assert isinstance(pipeline, CaptionPipeline)
-        parts = (pipeline.infer(features.take(part).numpy()) for part in rows.split(_SCORING_BATCH))
-        found = [caption.text for part in parts for caption in part]
-    return caption_scores(found, [example.answers for example in examples])
+        return [c.text for part in features.split(_SCORING_BATCH) for c in pipeline.infer(part.numpy())]
 
 
 def _tokenized(

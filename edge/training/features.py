@@ -18,7 +18,6 @@ from filelock import FileLock
 from torch import Tensor
 
 from edge.calibration.fuse import fuse
-from edge.models.backbone import Backbone
 from edge.models.base import Model, VqaModel
 from edge.progress import track
 from edge.runtime.errors import EdgeError
@@ -45,12 +44,12 @@ class Features:
 
 @torch.no_grad()
 def encode_sources(model: Model, sources: Sequence[Path], adapt_on: Sequence[Path] = ()) -> Features:
-    """Adapts the model's encoder to `adapt_on`, then encodes `sources`. It goes on from where it stopped."""
+    """Adapts the model's encoder to any `adapt_on`, then encodes `sources`. It resumes if stopped."""
     key, noun = _cache_key(model, sources, adapt_on), model.settings.media.noun
     folder = cache_folder("features") / key
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        if isinstance(model, VqaModel):
+        if adapt_on and isinstance(model, VqaModel):
             _adapt(model, adapt_on, folder / "encoder.safetensors")
         stage, device = model.stages()["encode"], next(model.parameters()).device
         encoder, record = fuse(stage.module), folder / "progress.json"
@@ -112,9 +111,8 @@ def _batch_size(model: Model) -> int:
 def _cache_key(model: Model, sources: Sequence[Path], adapt_on: Sequence[Path]) -> str:
     encoder, chosen = model.stages()["encode"].module, set(adapt_on)
     digest = hashlib.sha256(f"{model.name} {model.settings.preprocessing} {encoder}".encode())
-    for weight in (
-        w for part in encoder.modules() if isinstance(part, Backbone) for w in part.state_dict().values()
-    ):
+    state = (model.backbone if adapt_on else encoder).state_dict()  # Adapting replaces the other weights.
+    for weight in (value for key, value in state.items() if ".fc." not in key):
         digest.update(weight.cpu().numpy().tobytes())
     for path in sources:
         stamp = (status.st_size, status.st_mtime_ns) if path.is_file() and (status := path.stat()) else None

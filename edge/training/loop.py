@@ -35,6 +35,10 @@ class Schedule:
             *(old if new is None else new for old, new in zip(astuple(self), values, strict=True))
         )
 
+    def gentler(self, seed: int) -> "Schedule":
+        """For a head that is trained already."""
+        return Schedule(math.ceil(self.epochs / 12), self.batch_size, self.learning_rate / 10, seed)
+
 
 def fit(
     model: nn.Module,
@@ -83,7 +87,10 @@ def _save(
         tensors[name] = weight.detach()
         tensors |= {f"{name}/{key}": value for key, value in optimizer.state[weight].items()}
     write_file(
-        path, safetensors.torch.save({key: value.to("cpu", copy=True) for key, value in tensors.items()})
+        path,
+        safetensors.torch.save(
+            {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+        ),
     )
 
 
@@ -96,6 +103,9 @@ def _restore(path: Path, trained: dict[str, nn.Parameter], optimizer: torch.opti
     for name, weight in trained.items():
         weight.copy_(tensors[name])
         state = {key.removeprefix(f"{name}/"): v for key, v in tensors.items() if key.startswith(f"{name}/")}
-        optimizer.state[weight] = {key: value.to(weight.device, copy=True) for key, value in state.items()}
+        optimizer.state[weight] = {  # The fused optimizer needs them laid out as the weight is.
+            key: torch.empty_like(weight).copy_(value) if value.ndim else value.to(weight.device, copy=True)
+            for key, value in state.items()
+        }
     log.info("resuming after epoch %d", tensors["epochs"])
     return int(tensors["epochs"])

@@ -5,13 +5,15 @@ import logging
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from edge.calibration.plan import Plan
 from edge.datasets.examples import Example, by_source
 from edge.models.base import Model, Settings, Vocabulary
 from edge.models.checkpoint import Checkpoint
@@ -30,6 +32,7 @@ class Trainer(ABC):
 
     def __init__(self, paths: Sequence[Path], settings: Settings, out: Path) -> None:
         self.settings, self._out = settings, out.resolve()
+        self.policy: dict[str, Tensor] | None = None
         self._resumes: list[Path] = []
         self.training, self.held_out = self._read(paths)
 
@@ -45,17 +48,15 @@ class Trainer(ABC):
     def vocabulary(self) -> Vocabulary: ...
 
     @abstractmethod
-    def fit(self, model: Any, schedule: Schedule) -> dict[str, Any]:
-        """Trains the model in place. Returns what people should know of how it went."""
+    def fit(self, model: Any, schedule: Schedule, fresh: bool = True) -> dict[str, Any]:
+        """Trains the model in place, or unless `fresh` retunes its head. Returns how it went, for people."""
 
     def new_model(self, cls: type[Model], seed: int) -> Model:
         """An untrained head on a pretrained backbone, which is pinned to the weights that it got."""
         torch.manual_seed(seed)
         model = cls(self.settings, self.vocabulary())
         if model.settings.backbone:
-            revision = model.backbone.load_pretrained(model.settings.revision or "main")
-            source = model.settings.backbone if revision else model.backbone.architecture
-            model.settings = replace(model.settings, backbone=source, revision=revision)
+            model.load_backbone()
         return model.eval()
 
     def train(self, model: Model, schedule: Schedule, budget: Budget) -> None:
@@ -66,16 +67,19 @@ class Trainer(ABC):
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.data = weight.data.half().float()  # Halves the checkpoint, before it is measured.
-        Checkpoint(model, None, record).save(self._out)
+        Checkpoint(model, None, record, policy=self.policy).save(self._out)
         if any(stage.int8 for stage in model.stages().values()):
             try:
-                plan = calibrate(model, self.training, self.held_out, budget)
+                plan = self.calibrate(model, budget)
             except EdgeError as error:
                 log.warning("the checkpoint has no INT8 calibration, so export will need --calib: %s", error)
             else:
-                Checkpoint(model, plan, record).save(self._out)
+                Checkpoint(model, plan, record, policy=self.policy).save(self._out)
         for resume in self._resumes:
             resume.unlink(missing_ok=True)
+
+    def calibrate(self, model: Model, budget: Budget) -> Plan:
+        return calibrate(model, self.training, self.held_out, budget)
 
     def _resume_file(self, *run: object) -> Path:
         """Where `loop.fit` keeps its state for this run of this data."""

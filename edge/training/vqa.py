@@ -39,9 +39,11 @@ class VqaTrainer(Trainer):
     def vocabulary(self) -> Vocabulary:
         return question_vocabulary(self.training)
 
-    def fit(self, model: VqaModel, schedule: Schedule) -> dict[str, Any]:
+    def fit(self, model: VqaModel, schedule: Schedule, fresh: bool = True) -> dict[str, Any]:
         images = list(by_source(self.training))
-        features = encode_sources(model, [*images, *by_source(self.held_out)], adapt_on=images)
+        features = encode_sources(
+            model, [*images, *by_source(self.held_out)], adapt_on=images if fresh else ()
+        )
         training, held_out = (
             _Questions(model, [e for e in side if e.source is None or e.source in features.rows], features)
             for side in (self.training, self.held_out)

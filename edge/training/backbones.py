@@ -1,0 +1,80 @@
+"""Trains a backbone for few-shot use, from nothing or from its pretrained weights."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from edge.models.backbone import Backbone
+from edge.models.base import Model
+from edge.runtime.feeds.host import HostFeed
+from edge.training.loop import Schedule, fit
+from edge.training.speed import mixed_precision
+
+_TURNS, _SHARPNESS, _DROP_RATE = 4, 16.0, 0.25
+
+
+def jittered(images: Tensor) -> Tensor:
+    """Each uint8 `(H, W, 3)` image slightly turned, stretched, sheared and moved."""
+    count = len(images)
+    angle, wobble = 0.15 * torch.randn(count), 0.08 * torch.randn(count, 2, 3)
+    turn = torch.stack([angle.cos(), -angle.sin(), 0 * angle, angle.sin(), angle.cos(), 0 * angle], 1)
+    values = images.permute(0, 3, 1, 2).float()
+    grid = nn.functional.affine_grid(turn.view(-1, 2, 3) + wobble, list(values.shape), align_corners=False)
+    moved = nn.functional.grid_sample(values, grid.to(values), padding_mode="border", align_corners=False)
+    return moved.round().byte().permute(0, 2, 3, 1).contiguous()
+
+
+class _Learner(nn.Module):
+    """Tells the classes apart by cosine, each also in three quarter turns, which count as further classes.
+
+    Every batch leaves out random blocks, so the backbone learns to do without any of them.
+    """
+
+    def __init__(self, backbone: Backbone, classes: int) -> None:
+        super().__init__()
+        self.backbone, self.centre = backbone, nn.BatchNorm1d(backbone.channels, affine=False)
+        self.directions = nn.Parameter(0.01 * torch.randn(_TURNS * classes, backbone.channels))
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        parts = jittered(images).tensor_split(_TURNS)
+        turns = torch.cat([torch.full((len(part),), turn) for turn, part in enumerate(parts)]).to(labels)
+        blocks = self.backbone.blocks()
+        resting = [name for name in self.backbone.droppable() if torch.rand(()) < _DROP_RATE]
+        self.backbone.drop(resting)
+        try:
+            with mixed_precision(images.device):
+                maps = self.backbone(torch.cat([part.rot90(turn, (1, 2)) for turn, part in enumerate(parts)]))
+                features = nn.functional.normalize(self.centre(maps.float().mean((2, 3))))
+                logits = _SHARPNESS * features @ nn.functional.normalize(self.directions).T
+        finally:
+            for name in resting:
+                self.backbone.net.set_submodule(name, blocks[name])
+        return nn.functional.cross_entropy(logits.float(), _TURNS * labels + turns)
+
+
+def train_backbone(
+    model: Model, images: Sequence[Path], labels: Tensor, schedule: Schedule, resume: Path
+) -> None:
+    """Every image must be readable. It unpins the backbone from the hub, so checkpoints hold it whole."""
+    backbone, device = model.backbone, next(model.parameters()).device
+    learner = _Learner(backbone.to(memory_format=torch.channels_last), int(labels.max()) + 1).to(device)
+    learner.requires_grad_(True).backbone.net.fc.requires_grad_(False)
+
+    def deal() -> Sequence[Tensor]:
+        return torch.randperm(len(images)).tensor_split(math.ceil(len(images) / max(schedule.batch_size, 4)))
+
+    with closing(HostFeed(model.settings.media)) as feed:
+
+        def loss(rows: Tensor) -> Tensor:
+            pixels = torch.from_numpy(feed.submit([images[row] for row in rows.tolist()])().pixels)
+            return learner(pixels.to(device), labels[rows].to(device))
+
+        fit(learner, schedule, deal, loss, str, resume)
+    for weight in backbone.requires_grad_(False).parameters():
+        weight.data = weight.data.half().float()  # Halves the checkpoint.
+    model.settings = replace(model.settings, backbone=backbone.architecture, revision="")
