@@ -26,7 +26,7 @@ FORMS = {
 }
 
 
-def test_scores(data: Path, changes: dict[str, str], seed: int) -> dict[str, float]:
+def train_and_score(data: Path, changes: dict[str, str], seed: int) -> dict[str, float]:
     with TemporaryDirectory() as scratch:
         trainer = CaptionTrainer([data], VideoDeliberation.defaults.changed(changes), Path(scratch, "out"))
         model = trainer.new_model(VideoDeliberation, seed).to(torch_device(0))
@@ -47,7 +47,7 @@ def main() -> None:
     print("| Form | CIDEr by seed | Mean CIDEr | BLEU-4 | ROUGE-L |\n|---|---|---|---|---|")
     for form in options.forms:
         runs = [
-            test_scores(options.data, FORMS[form] | {"width": options.width}, seed)
+            train_and_score(options.data, FORMS[form] | {"width": options.width}, seed)
             for seed in range(options.seeds)
         ]
         means = (f"{fmean(run[key] for run in runs):.3f}" for key in ("cider", "bleu4", "rouge_l"))

@@ -22,7 +22,7 @@ from edge.models.checkpoint import load_checkpoint
 from edge.pruning.blocks import GatedEncoder
 from edge.pruning.costs import block_shares
 from edge.pruning.objectives import ClassObjective
-from edge.pruning.policy import Policy
+from edge.pruning.policy import Policy, choose_blocks
 from edge.pruning.run import speedup_of
 from edge.pruning.samples import load_samples
 from edge.training.classes import POLICY_PLANS
@@ -71,14 +71,13 @@ def main() -> None:
         return np.stack([cached[plan, row] for row in rows.tolist()])
 
     def first_of(order: Iterable[str]) -> Plan:
-        plan = Plan()
-        for name in order:
-            plan |= {name} if sum(shares[n] for n in plan) < saving else set()
-        return plan
+        """Like the policy's, it has no more blocks than it needs."""
+        ranks = {name: 0.5 + place / 1000 for place, name in enumerate(order)}
+        return Plan(choose_blocks(ranks, shares, saving))
 
     def by_policy(support: np.ndarray) -> Plan:
         keep = dict(zip(shares, policy.consensus(samples.pixels[support]).tolist(), strict=True))
-        return first_of(sorted(shares, key=keep.__getitem__))
+        return Plan(choose_blocks(keep, shares, saving))
 
     draws = random.Random(0)
     planners: dict[str, Callable[[np.ndarray], Plan]] = {
@@ -88,7 +87,7 @@ def main() -> None:
         "last": lambda _: first_of(reversed(shares)),
     }
     if "greedy" in options.plans:
-        found = greedy_search(ClassObjective(model, read_classes(options.data, "train"), ()), shares, saving)
+        found = greedy_search(ClassObjective(model, read_classes(options.data, "train")), shares, saving)
         planners["greedy"] = lambda _: found
     print("| Plan | Accuracy | Less the policy's | Times as fast | Commonest plan |\n|---|---|---|---|---|")
     scores = {}

@@ -28,7 +28,7 @@ def read_video(source: Any, frames: int = 8) -> np.ndarray:
     return _clip(source, frames, None, threads=0)
 
 
-def evenly_spaced(start: float, end: float, count: int) -> np.ndarray:
+def evenly_spaced(start: float | np.ndarray, end: float | np.ndarray, count: int) -> np.ndarray:
     """The middle of each of `count` equal parts."""
     return start + (end - start) * (np.arange(count) + 0.5) / count
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 from hypothesis import settings
 from PIL import Image
@@ -50,19 +49,16 @@ DEEP = "test_deep_resnet"
 DROPPABLE = ["layer1.0", "layer1.1", "layer2.1", "layer3.1", "layer3.2", "layer4.1"]
 
 
-@timm.models.register_model
-def test_deep_resnet(num_classes=0, **_):
-    """A narrow ResNet with blocks to spare."""
-    network = timm.models.ResNet(
-        timm.models.resnet.BasicBlock,
-        (2, 2, 3, 2),
-        num_classes,
-        stem_width=8,
-        stem_type="deep",
-        channels=(16, 24, 32, 48),
-    )
-    network.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.25,) * 3}
-    return network
+def pytest_configure():
+    from timm.models import ResNet, register_model, resnet  # Not at the top, since it imports Triton.
+
+    @register_model
+    def test_deep_resnet(num_classes=0, **_):
+        """A narrow ResNet with blocks to spare."""
+        widths = {"stem_width": 8, "stem_type": "deep", "channels": (16, 24, 32, 48)}
+        network = ResNet(resnet.BasicBlock, (2, 2, 3, 2), num_classes, **widths)
+        network.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.25,) * 3}
+        return network
 
 
 def pytest_collection_modifyitems(items):

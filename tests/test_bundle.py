@@ -43,7 +43,7 @@ def test_a_damaged_file_is_named(bundle_copy, name, damage):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m: m.update(format_version=2), "format 2.*upgrade"),
+        (lambda m: m.update(format_version=99), "format 99.*upgrade"),
         (lambda m: m.update(task="segment"), "segment.*upgrade"),
         (lambda m: m.pop("variants"), "manifest.json is unreadable"),
         (lambda m: m["preprocessing"].clear(), "manifest.json is unreadable"),

@@ -74,6 +74,11 @@ def test_the_base_install_runs_and_scores_a_bundle(site, bundle, photos, data):
     assert "accuracy" in without(EXPORT_ONLY, site, "eval", bundle, "--data", data).stdout
 
 
+def test_the_base_install_captions_and_scores_clips(site, caption_bundle, videos, clips):
+    assert without(EXPORT_ONLY, site, "run", caption_bundle, videos[0]).stdout == "a red box\n"
+    assert "CIDEr" in without(EXPORT_ONLY, site, "eval", caption_bundle, "--data", clips).stdout
+
+
 def test_the_base_install_names_the_extra_that_export_needs(site):
     result = without(EXPORT_ONLY, site, "export", "--model", "vqa_relation")
     assert result.returncode == 2 and "[export]" in result.stderr and len(result.stderr.splitlines()) == 1

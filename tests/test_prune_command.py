@@ -107,6 +107,13 @@ def test_run_and_eval(cli, class_bundle, queries, photos, tmp_path):
     )
 
 
+def test_bench_takes_only_the_same_model_as_a_baseline(cli, class_bundle, float_bundle):
+    options = ["--backend", "cpu", "--seconds", 0.03, "--batch-size", 2, "--peer", "torch-eager", "--json"]
+    (result,) = cli("bench", class_bundle, "--baseline", class_bundle, *options).lines
+    assert [row["system"] for row in result["rows"]] == ["edge", "torch-eager"] * 2
+    assert "must be the same model" in cli("bench", class_bundle, "--baseline", float_bundle).err
+
+
 def test_a_published_head_is_exported_as_it_is(cli, model_options, photos, tmp_path):
     import torch
 
@@ -129,7 +136,12 @@ def test_a_published_head_is_exported_as_it_is(cli, model_options, photos, tmp_p
 def test_the_starter_is_imagenet_with_a_policy_and_a_calibration():
     from edge.models.sources import default_checkpoint
 
-    source = default_checkpoint("classify_resnet", {"backbone": "timm/resnet50.a1_in1k"})
+    try:
+        source = default_checkpoint("classify_resnet", {"backbone": "timm/resnet50.a1_in1k"})
+    except edge.EdgeError as error:
+        if "cannot download" not in str(error):
+            raise
+        pytest.skip("the hub cannot be reached")
     labels = source.model.vocabulary.labels
     assert (len(set(labels)), labels[281], len(source.policy["prior"])) == (1000, "tabby", 12)
     assert source.plan.targets.keys() == {"cpu", "gpu"} and source.model.backbone.net.fc.weight.std() > 0.02
@@ -160,6 +172,17 @@ def test_train_gives_a_backbone_and_a_policy_that_prune_uses(cli, support, queri
     for out in (tmp_path / "a", tmp_path / "a/inside"):
         assert "never changes its input" in cli(*command, "--out", out).err
     assert before == {path: path.read_bytes() for path in (tmp_path / "a").iterdir()}
+
+
+def test_a_pretrained_backbone_can_be_trained_further(cli, model_options, queries, tmp_path):
+    assert (
+        cli("train", *model_options, "--set", "weights=tuned", "--data", queries, "--out", tmp_path).status
+        == 0
+    )
+    saved, start = load_checkpoint(tmp_path), model_options[3].partition("=")[2]
+    before = safetensors.torch.load_file(f"{start}/model.safetensors")["layer4.0.conv1.weight"]
+    assert 1e-4 < (saved.model.backbone.net.layer4[0].conv1.weight - before).abs().max() < 1e-2
+    assert saved.plan.targets["cpu"].check.accuracy > 90
 
 
 def test_what_cannot_be_pruned_is_refused(cli, model_options, support, tmp_path):

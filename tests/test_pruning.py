@@ -1,6 +1,8 @@
 """The parts of pruning: gated blocks, their costs, the policy, and the repair."""
 
 import copy
+import math
+from itertools import combinations
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,7 @@ from edge.models.sources import random_checkpoint
 from edge.pruning import blocks
 from edge.pruning.blocks import GatedEncoder
 from edge.pruning.costs import block_shares
-from edge.pruning.policy import learn_policy
+from edge.pruning.policy import choose_blocks, learn_policy
 from edge.pruning.repair import Repair, match_moments, measure_moments
 from edge.pruning.samples import Samples
 from tests.conftest import DEEP, DROPPABLE, save_backbone
@@ -63,6 +65,25 @@ def test_the_policy_finds_the_blocks_that_matter_for_each_kind_of_image():
     policy = learn_policy(objective, torch.full((6,), 0.1), saving=0.4, plans=8000)
     assert set(policy.consensus(pixels[dark]).topk(2).indices.tolist()) == {1, 4}
     assert set(policy.consensus(pixels[~dark]).topk(2).indices.tolist()) == {2, 4}
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.integers(1, 90)), min_size=1, max_size=7), st.floats(0, 1))
+def test_the_plan_is_the_likeliest_that_saves_enough(entries, part):
+    keep, shares = (
+        {str(i): entry[side] / scale for i, entry in enumerate(entries)}
+        for side, scale in ((0, 1), (1, 1000))
+    )
+    saving = 0.999 * part * sum(shares.values())
+
+    def likelihood(plan):
+        return math.prod(1.001 - keep[name] for name in plan) / 1.001 ** len(plan)
+
+    plans = [plan for size in range(len(keep) + 1) for plan in combinations(keep, size)]
+    enough = [plan for plan in plans if sum(shares[name] for name in plan) >= saving]
+    chosen = choose_blocks(keep, shares, saving)
+    assert tuple(sorted(chosen)) in enough and likelihood(chosen) == pytest.approx(
+        max(map(likelihood, enough)), rel=1e-3
+    )
 
 
 def test_matching_moments_leaves_a_whole_backbone_as_it_is(model):

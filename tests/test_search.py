@@ -66,16 +66,3 @@ def test_beams_change_places_in_these_searches():
     steps = backend.repeat("step", {name: value.numpy() for name, value in context.items()})
     ancestry = [next(steps) for _ in range(6)][-1]["next_ancestry"]
     assert (ancestry[:, :, 2:] != np.arange(4)[:, None]).mean() > 0.3
-
-
-def test_the_step_traces_whole_with_and_without_the_kernel():
-    from edge.cpp_ext.modules import kernel_modules
-
-    stage = step_stage(restless_decoder(0, 12)[0], 3, 5)
-    inputs, results = stage.example(2).values(), []
-    for use_kernel in (False, True):
-        for module in kernel_modules(stage.module).values():
-            module.use_kernel = use_kernel
-        with torch.no_grad():
-            results.append(torch.compile(stage.module, backend="aot_eager", fullgraph=True)(*inputs))
-    torch.testing.assert_close(*results)

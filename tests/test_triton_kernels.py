@@ -101,28 +101,32 @@ def test_a_whole_encoder_equals_its_simulation(checkpoint, in_float):
         assert Counter(types) == {(torch.int8, torch.int8): len(types) - 4, (torch.int8, torch.float16): 4}
 
 
-@pytest.mark.parametrize("name", ["encode", "read", "answer"])
-def test_each_stage_compiles_whole_and_three_times_at_most(checkpoint, name, monkeypatch):
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        *(("checkpoint", name) for name in ("encode", "read", "answer")),
+        *(("caption_checkpoint", name) for name in ("encode", "prefill", "step")),
+    ],
+)
+def test_each_stage_compiles_whole_and_three_times_at_most(request, source, name, monkeypatch):
     """Inductor's GPU code needs a GPU, so without one this stops at the graph that it would be given."""
-    compile_ = torch.compile
+    saved, compile_ = load_checkpoint(request.getfixturevalue(source)), torch.compile
     backend = "inductor" if HAS_GPU else "aot_eager"
     monkeypatch.setattr(
         torch, "compile", lambda *a, **options: compile_(*a, **options, backend=backend, fullgraph=True)
     )
     torch._dynamo.reset()
-    saved = load_checkpoint(checkpoint)
     stage = lower_stages(saved.model, "gpu", saved.plan)[name]
     module = use_kernels(stage.module).to(DEVICE)
     compiled = CompiledStage(module, batch_size=4)
     with torch._dynamo.config.patch(recompile_limit=3):
         for rows in (4, 1, 2, 3):
             inputs = [x.to(DEVICE) for x in stage.example(rows).values()]
-            inputs = [
-                x[:, :8, :8].contiguous() if x.ndim == 4 else x for x in inputs
-            ]  # The interpreter is slow.
+            if name == "encode":
+                inputs = [inputs[0][..., :8, :8, :].contiguous()]  # The interpreter is slow.
             expected = as_tuple(module(*inputs))
             found = [torch.zeros_like(y) for y in expected]
-            compiled(inputs, found, kernels=name == "answer" and not HAS_GPU)
+            compiled(inputs, found, kernels=name in ("answer", "step") and not HAS_GPU)
             assert (found[-1] - expected[-1]).float().norm() < 0.06 * expected[-1].float().norm()
 
 

@@ -17,7 +17,7 @@ from edge.models.base import Model
 from edge.models.captioning import END, PAD
 from edge.pruning.blocks import GatedEncoder
 from edge.pruning.samples import load_samples, whole_classes
-from edge.runtime.errors import InputError
+from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.text import pad, token_ids
 from edge.training.captions import caption_features
 
@@ -29,9 +29,11 @@ _WAYS, _SHOTS, _SHARPNESS = 5, 5, 10.0
 class Objective(ABC):
     """A model's task on a sample of its data. `support` teaches the policy, and `held_out` judges plans."""
 
-    def __init__(self, model: Model, training: Sequence[Example], held_out: Sequence[Example]) -> None:
+    def __init__(self, model: Model, training: Sequence[Example], held_out: Sequence[Example] | None) -> None:
         self.model, self.encoder = model, GatedEncoder(model)
         media, weight = model.settings.media, model.settings.preprocessing.images
+        if held_out == []:
+            raise EdgeError(f"there are too few {media.noun}s to hold some out; give a few hundred")
         self.support = self.held_out = load_samples(training, media, max(_SUPPORT_IMAGES // weight, 16))
         if held_out:
             self.held_out = load_samples(
@@ -129,8 +131,8 @@ class CaptionObjective(Objective):
 class ClassObjective(Objective):
     """A support image is the query of an episode, and is judged by the head of all the others."""
 
-    def __init__(self, model: Model, training: Sequence[Example], held_out: Sequence[Example]) -> None:
-        super().__init__(model, whole_classes(training, _SUPPORT_IMAGES), ())
+    def __init__(self, model: Model, training: Sequence[Example], held_out: Sequence[Example] = ()) -> None:
+        super().__init__(model, whole_classes(training, _SUPPORT_IMAGES), None)
         self._names, self._labels = np.unique(
             [group[0].answers[0] for group in self.support.groups], return_inverse=True
         )

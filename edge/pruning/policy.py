@@ -1,5 +1,8 @@
 """The policy: it looks at an image and proposes which blocks to keep. REINFORCE trains it."""
 
+import math
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -39,6 +42,18 @@ class Policy(nn.Module):
     def consensus(self, pixels: Tensor) -> Tensor:
         """The support's proposals, merged into one keep probability for each block."""
         return torch.cat([self(part) for part in pixels.split(32)]).mean(0)
+
+
+def choose_blocks(keep: Mapping[str, float], shares: Mapping[str, float], saving: float) -> list[str]:
+    """Of the plans that save so much time, the likeliest under the consensus. Worst block first."""
+    # A knapsack: for each time saved, in steps of 0.01%, the least regret and its plan.
+    best: dict[int, tuple[float, float, list[str]]] = {0: (0.0, 0.0, [])}
+    for name in sorted(shares, key=keep.__getitem__):
+        for regret, saved, plan in [entry for entry in best.values() if entry[1] < saving]:
+            grown = regret - math.log(1.001 - keep[name]) + 0.001, saved + shares[name], [*plan, name]
+            step = -1 if grown[1] >= saving else round(10_000 * grown[1])
+            best[step] = min(best.get(step, grown), grown)
+    return best[-1][2] if -1 in best else [] if saving <= 0 else sorted(shares, key=keep.__getitem__)
 
 
 def learn_policy(objective: Objective, shares: Tensor, saving: float, plans: int) -> Policy:

@@ -15,7 +15,7 @@ from edge.models.checkpoint import Checkpoint
 from edge.pruning.blocks import GatedEncoder
 from edge.pruning.costs import block_shares
 from edge.pruning.objectives import Objective
-from edge.pruning.policy import Policy, learn_policy
+from edge.pruning.policy import Policy, choose_blocks, learn_policy
 from edge.pruning.repair import Repair
 from edge.quantize import Budget
 from edge.runtime.errors import EdgeError
@@ -45,6 +45,11 @@ class Goal:
         if self.max_loss is not None and not self.max_loss >= 0:
             raise EdgeError(f"--max-loss must be 0 or more, not {self.max_loss}")
 
+    @property
+    def saving(self) -> float | None:
+        """The share of the time that must go."""
+        return self.speedup and 1 - 1 / self.speedup
+
 
 @dataclass(frozen=True)
 class Point:
@@ -68,7 +73,8 @@ def prune(source: Checkpoint, trainer: Trainer, goal: Goal, budget: Budget, seed
     torch.manual_seed(seed)
     objective = resolve_name(task.objective)(model, trainer.training, trainer.held_out)
     keep = _consensus(source, objective, shares, goal)
-    order = sorted(shares, key=keep.__getitem__)
+    first = choose_blocks(keep, shares, goal.saving or 0)
+    order = first + sorted(shares.keys() - first, key=lambda name: (keep[name], name))
     speedups = [speedup_of(saved) for saved in accumulate((shares[name] for name in order), initial=0.0)]
 
     judge, repair = _Judge(objective), Repair(model, objective.support.pixels)
@@ -105,9 +111,8 @@ def _consensus(
         policy.load_state_dict(source.policy)
     else:
         costs = torch.tensor(list(shares.values()))
-        wanted = 1 - 1 / goal.speedup if goal.speedup else _SEARCH_SAVING
         # At either extreme every block would be treated alike, and so none be ranked.
-        saving = min(max(wanted, 0.2 * float(costs.sum())), 0.8 * float(costs.sum()))
+        saving = min(max(goal.saving or _SEARCH_SAVING, 0.2 * float(costs.sum())), 0.8 * float(costs.sum()))
         log.info("the checkpoint has no policy, so one is learnt on this data")
         plans = POLICY_IMAGES // min(source.model.settings.preprocessing.images, 4)
         policy = learn_policy(objective, costs, saving, plans)

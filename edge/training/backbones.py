@@ -30,18 +30,22 @@ def jittered(images: Tensor) -> Tensor:
 
 
 class _Learner(nn.Module):
-    """Tells the classes apart by cosine, each also in three quarter turns, which count as further classes.
+    """Tells the classes apart by cosine. From scratch, three quarter turns of each count as further classes.
 
     Every batch leaves out random blocks, so the backbone learns to do without any of them.
     """
 
-    def __init__(self, backbone: Backbone, classes: int) -> None:
+    def __init__(self, backbone: Backbone, features: Tensor | None, labels: Tensor) -> None:
         super().__init__()
         self.backbone, self.centre = backbone, nn.BatchNorm1d(backbone.channels, affine=False)
-        self.directions = nn.Parameter(0.01 * torch.randn(_TURNS * classes, backbone.channels))
+        self.turns = _TURNS if features is None else 1
+        directions = 0.01 * torch.randn(self.turns * (int(labels.max()) + 1), backbone.channels)
+        if features is not None:  # A random head's first gradients would spoil pretrained weights.
+            directions = nn.functional.normalize(directions.index_add(0, labels, features - features.mean(0)))
+        self.directions = nn.Parameter(directions)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        parts = jittered(images).tensor_split(_TURNS)
+        parts = jittered(images).tensor_split(self.turns)
         turns = torch.cat([torch.full((len(part),), turn) for turn, part in enumerate(parts)]).to(labels)
         blocks = self.backbone.blocks()
         resting = [name for name in self.backbone.droppable() if torch.rand(()) < _DROP_RATE]
@@ -54,15 +58,23 @@ class _Learner(nn.Module):
         finally:
             for name in resting:
                 self.backbone.net.set_submodule(name, blocks[name])
-        return nn.functional.cross_entropy(logits.float(), _TURNS * labels + turns)
+        return nn.functional.cross_entropy(logits.float(), self.turns * labels + turns)
 
 
 def train_backbone(
-    model: Model, images: Sequence[Path], labels: Tensor, schedule: Schedule, resume: Path
+    model: Model,
+    images: Sequence[Path],
+    labels: Tensor,
+    features: Tensor | None,
+    schedule: Schedule,
+    resume: Path,
 ) -> None:
-    """Every image must be readable. It unpins the backbone from the hub, so checkpoints hold it whole."""
+    """`features` are the images' own, if the backbone is pretrained. Every image must be readable.
+
+    It unpins the backbone from the hub, so checkpoints hold it whole.
+    """
     backbone, device = model.backbone, next(model.parameters()).device
-    learner = _Learner(backbone.to(memory_format=torch.channels_last), int(labels.max()) + 1).to(device)
+    learner = _Learner(backbone.to(memory_format=torch.channels_last), features, labels).to(device)
     learner.requires_grad_(True).backbone.net.fc.requires_grad_(False)
 
     def deal() -> Sequence[Tensor]:

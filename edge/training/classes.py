@@ -15,7 +15,7 @@ from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
 from edge.fewshot import fit_head
 from edge.models.base import Model, Vocabulary
-from edge.models.classify_resnet import ClassifyResnet, class_vocabulary
+from edge.models.classify_resnet import ClassifierSettings, ClassifyResnet, class_vocabulary
 from edge.progress import track
 from edge.pruning.costs import block_shares
 from edge.pruning.objectives import ClassObjective
@@ -29,39 +29,39 @@ from edge.training.loop import Schedule
 from edge.training.trainer import Trainer
 
 POLICY_PLANS = 6400
-_POLICY_SAVING, _VIEWS = 0.25, 96
+_POLICY_SAVING, _LEAST_OBSERVED, _VIEWS = 0.25, 32, 96
 
 
 class ClassTrainer(Trainer):
     """No image is held out, since a class may have only a few."""
 
+    settings: ClassifierSettings
+
     def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
         examples = [example for path in paths for example in read_classes(path, "train")]
-        for source, group in by_source(examples).items():
+        groups = by_source(examples)
+        for source, group in groups.items():
             if len(labels := {answer for example in group for answer in example.answers}) > 1:
                 raise EdgeError(f"{source} has the labels {' and '.join(sorted(labels))}; give it one")
         self._labels = sorted({example.answers[0] for example in examples})
         if len(self._labels) < 2:
             raise EdgeError(f"there is only one class, {self._labels[0]}; give images of two or more")
-        groups = by_source(examples)
-        readable = [
-            group[0]
-            for _, group in track(decoded(groups.items(), self.settings.media), "reading", len(groups))
-        ]
+        samples = track(decoded(groups.items(), self.settings.media), "reading", len(groups))
+        readable = [group[0] for _, group in samples]
         if empty := sorted(set(self._labels) - {example.answers[0] for example in readable}):
             raise EdgeError(f"the class {empty[0]} has no image that can be read")
         return readable, []
 
     def schedule(self) -> Schedule:
         """For the backbone. The head is fitted in closed form."""
-        scratch = vars(self.settings)["weights"] == "scratch"
+        scratch = self.settings.weights == "scratch"
         return Schedule(20, 128, 2e-3) if scratch else Schedule(3, 32, 2e-4)
 
     def vocabulary(self) -> Vocabulary:
         return class_vocabulary(self._labels)
 
     def new_model(self, cls: type[Model], seed: int) -> Model:
-        if vars(self.settings)["weights"] != "scratch":
+        if self.settings.weights != "scratch":
             return super().new_model(cls, seed)
         torch.manual_seed(seed)
         model = cls(self.settings, self.vocabulary())
@@ -73,14 +73,16 @@ class ClassTrainer(Trainer):
         labels = np.array([places[example.answers[0]] for example in self.training])
         if fresh and model.settings.weights != "frozen":
             resume = self._resume_file(model.settings, schedule)
-            train_backbone(model, images, torch.from_numpy(labels), schedule, resume)
+            tuned = model.settings.weights == "tuned"
+            start = torch.tensor(encode_sources(model, images).values).float() if tuned else None
+            train_backbone(model, images, torch.from_numpy(labels), start, schedule, resume)
         features = encode_sources(model, images).values.astype(np.float32)
         model.set_head(self.vocabulary(), *map(torch.from_numpy, fit_head(features, labels)))
         if fresh and model.backbone.droppable():
             torch.manual_seed(schedule.seed)
             shares = torch.tensor(list(block_shares(model).values()))
             saving = min(_POLICY_SAVING, float(shares.sum()) / 2)
-            objective = ClassObjective(model, self.training, ())
+            objective = ClassObjective(model, self.training)
             self.policy = learn_policy(objective, shares, saving, POLICY_PLANS).state_dict()
         return {"images": len(images), "classes": len(self._labels)}
 
@@ -91,13 +93,10 @@ class ClassTrainer(Trainer):
 
         def views(rows: range, count: int) -> list[Sample]:
             chosen = list(islice(cycle(rows), count))
-            return list(
-                zip(
-                    jittered(samples.pixels[chosen]).numpy(), (samples.groups[r] for r in chosen), strict=True
-                )
-            )
+            moved = jittered(samples.pixels[chosen]).numpy()
+            return [(pixels, samples.groups[row]) for pixels, row in zip(moved, chosen, strict=True)]
 
         torch.manual_seed(0)
-        extra = views(range(half), max(CALIBRATION_IMAGES // 2 - half, 1))
+        extra = views(range(half), _LEAST_OBSERVED - half) if half < _LEAST_OBSERVED else []
         observed = [*samples.pixels[:half].numpy(), *(pixels for pixels, _ in extra)]
         return calibrate_on(model, observed, views(range(half, len(samples)), _VIEWS), budget)

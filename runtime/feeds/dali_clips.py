@@ -44,7 +44,7 @@ class DaliClipFeed(DaliFeed):
             with VideoFile(source) as video, reading():
                 if not self._is_plain(video, max_pixels // self.media.shape[0]):
                     return None
-                frames = np.array(video.spread(self.media.shape[0]), np.int32)
+                frames = video.spread(self.media.shape[0]).astype(np.int32)
                 data = source if isinstance(source, bytes) else Path(source).read_bytes()
         except InputError:
             return None

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import groupby, islice
+from itertools import islice, repeat
 from typing import Any
 
 import av
@@ -19,6 +19,7 @@ from edge.runtime.video.timeline import Run, Timeline
 
 FORMATS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "gif", "ivf", "h264", "hevc")
 """The demuxers that may see a user's file. FFmpeg has others, which open the addresses that a file names."""
+MAX_WINDOWS = 1_000_000
 
 _KEPT_BYTES = 32 << 20
 """A file up to this size is read once. A larger one is read again for its frames, so memory stays flat."""
@@ -52,7 +53,7 @@ class VideoFile:
         self._kept = None
         self._opened.close()
 
-    def spread(self, count: int) -> list[int]:
+    def spread(self, count: int) -> np.ndarray:
         """The numbers of `count` frames that are evenly spaced in time."""
         return self.timeline.showing(evenly_spaced(0, self.timeline.duration, count))
 
@@ -62,13 +63,14 @@ class VideoFile:
     def windows(self, seconds: float, count: int, size: int) -> Iterator[Window]:
         """A window for each `seconds`. A rest under half as long joins the last."""
         duration = self.timeline.duration
+        if duration / seconds > MAX_WINDOWS:
+            raise InputError(f"its {duration:,.0f} s would give over {MAX_WINDOWS:,} captions; ask for fewer")
         starts = seconds * np.arange(max(math.floor(duration / seconds + 0.5), 1))
-        spans = list(zip(starts.tolist(), [*starts[1:].tolist(), duration], strict=True))
-        pixels = self._pixels(
-            [n for span in spans for n in self.timeline.showing(evenly_spaced(*span, count))], size
-        )
-        for span in spans:
-            yield Window(*span, np.stack(list(islice(pixels, count))))
+        ends = np.append(starts[1:], duration)
+        times = evenly_spaced(starts[:, None], ends[:, None], count)
+        pixels = self._pixels(self.timeline.showing(times.ravel()), size)
+        for start, end in zip(starts, ends, strict=True):
+            yield Window(float(start), float(end), np.stack(list(islice(pixels, count))))
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         """The decoded frames with these numbers, which must rise."""
@@ -91,11 +93,11 @@ class VideoFile:
             yield from [frame] * len(wanted)  # Like a player, it holds the picture over a lost frame.
             codec.flush_buffers()
 
-    def _pixels(self, numbers: Sequence[int], size: int | None) -> Iterator[np.ndarray]:
-        repeats, convert = {number: len(list(same)) for number, same in groupby(numbers)}, Converter(size)
+    def _pixels(self, numbers: np.ndarray, size: int | None) -> Iterator[np.ndarray]:
+        (distinct, repeats), convert = np.unique(numbers, return_counts=True), Converter(size)
         with reading():
-            for frame, count in zip(self.frames(list(repeats)), repeats.values(), strict=True):
-                yield from [convert(frame)] * count
+            for frame, count in zip(self.frames(distinct.tolist()), repeats, strict=True):
+                yield from repeat(convert(frame), count)
 
     def _decode(self, run: Run, packets: Iterator[tuple[int, tuple[int, Any]]]) -> Iterator[tuple[int, Any]]:
         """Each frame that the run gives, with its number."""

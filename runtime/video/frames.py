@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
@@ -57,8 +56,11 @@ def reading() -> Iterator[None]:
     """Any failure inside is an InputError. FFmpeg's own text is left out, as it may hold a password."""
     try:
         yield
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"cannot read the video: {error.strerror}") from None
+    except InputError:
+        raise
+    except Exception as error:  # Damaged data also trips PyAV's own code.
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise InputError(f"cannot read the video: {cause}") from None
 
 
 class Converter:

@@ -58,9 +58,9 @@ class Timeline:
         self.blind = in_order and bool(stream.codec_context.has_b_frames)
         """As in AVI, the decoder may reorder frames while the stamps do not say how."""
 
-    def showing(self, times: np.ndarray) -> list[int]:
+    def showing(self, times: np.ndarray) -> np.ndarray:
         """The number of the frame that is on screen at each time."""
-        return (self.times.searchsorted(times + 1e-6, "right") - 1).tolist()
+        return self.times.searchsorted(times + 1e-6, "right") - 1
 
     def numbers(self) -> np.ndarray:
         """Each packet's frame number, or -1 if it shows none."""
