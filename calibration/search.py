@@ -15,9 +15,6 @@ from edge.calibration.lower import layer_grids
 from edge.calibration.statistics import GRADIENT_BATCHES, Statistics
 from edge.calibration.watch import Inputs, Seen, tensor_keys, watch
 
-CHANGES_PER_POINT = 5
-"""For each point of accuracy that may be lost, this percentage of the outputs may change."""
-
 
 @dataclass(frozen=True)
 class Check:
@@ -29,13 +26,15 @@ class Check:
     accuracy: float | None = None
     chance: float = 0.0
     """The part of a drop in accuracy that may be luck."""
+    changes_per_point: float = 5
+    """For each point of accuracy that may be lost, this percentage of the outputs may change."""
 
     def holds(self, max_drop: float) -> bool:
         """Changes get a standard error of margin, or a search would stop at the first lucky sample."""
         changed = 100 - self.agreement
         changed += math.sqrt(changed * self.agreement / self.samples)
         drop = (self.float_accuracy or 0) - (self.accuracy or 0) - self.chance
-        return max(drop, changed / CHANGES_PER_POINT) <= max_drop + 1e-9
+        return max(drop, changed / self.changes_per_point) <= max_drop + 1e-9
 
     def __str__(self) -> str:
         scores = "" if self.accuracy is None else f", score {self.float_accuracy:.1f} to {self.accuracy:.1f}"

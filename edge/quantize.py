@@ -163,14 +163,15 @@ class _Judge:
         if not same:
             raise EdgeError("the float model gives a result for none of the held-out inputs")
         labelled = [index for index, example in enumerate(self._examples) if example.answers]
+        check = Check(len(same), 100 * fmean(same), changes_per_point=self._task.changes_per_point)
         if not labelled:
-            return Check(len(same), 100 * fmean(same))
+            return check
         examples = [self._examples[index] for index in labelled]
         before, after = (
             self._task.points([side[i] for i in labelled], examples) for side in (self._expected, found)
         )
         chance = self._task.chance(np.subtract(before, after).tolist())
-        return Check(len(same), 100 * fmean(same), fmean(before), fmean(after), chance)
+        return replace(check, float_accuracy=fmean(before), accuracy=fmean(after), chance=chance)
 
 
 def _usable_samples(examples: Sequence[Example], media: Media, seen: set[bytes]) -> Iterator[Sample]:

@@ -18,7 +18,7 @@ MSVD_TEXT = "# Descriptions\n\n-a_1_5 A cat, asleep.\nb_c_0_9\tA dog\n-a_1_5 a c
 MSVD_TABLE = (
     "VideoID,Start,End,WorkerID,Source,AnnotationTime,Language,Description\r\r\n"
     '-a,1,5,7,clean,9,English,"A cat, asleep."\r\r\n-a,1,5,7,clean,9,German,Eine Katze\r\r\n'
-    "b_c,0,9,7,clean,9,English,A dog\r\r\nb_c,0,9,7,clean,9,English,\r\r\n-a,1,5,7,clean,9,English,a café"
+    "b_c,0.0,9,7,clean,9,English,A dog\r\r\nb_c,0,9,7,clean,9,English,\r\r\n-a,1,5,7,clean,9,English,a café"
 )
 ROWS = 'Video;Caption\nclips/-a_1_5.avi;A cat, asleep.\nclips\\b_c_0_9.avi;A dog\nclips/-a_1_5.avi;"a café"'
 

@@ -43,7 +43,9 @@ def write_video(path, frames, codec="libx264", stamps=None, pixels="yuv420p", op
         if turn := extra.get("turn"):
             stream.set_display_rotation(*turn)
         for stamp, rgb in zip(stamps or range(len(frames)), frames, strict=True):
-            frame = av.VideoFrame.from_ndarray(rgb).reformat(format=pixels, **extra.get("colour", {}))
+            frame = av.VideoFrame.from_ndarray(rgb).reformat(
+                format=pixels, threads=1, **extra.get("colour", {})
+            )
             if "colour" in extra and not stream.codec_context.is_open:
                 stream.codec_context.colorspace = frame.colorspace
                 stream.codec_context.color_range = frame.color_range

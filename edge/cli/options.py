@@ -18,7 +18,7 @@ Kernels = Annotated[bool, Option(help="On a GPU, use the C++ kernels where they 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDrop = Annotated[
     float,
-    Option(help="Points of accuracy that INT8 may lose. Five times as many percent of outputs may change."),
+    Option(help="Points of accuracy that INT8 may lose. It also bounds how many outputs change."),
 ]
 Observer = Annotated[str, Option(help="How ranges are chosen: mse, max, percentile or entropy.")]
 SourceCheckpoint = Annotated[Path | None, Option(help="From `train` or `prune`. By default, the starter.")]

@@ -97,14 +97,18 @@ def _msvd(file: Path) -> Captions | None:
         lines = (line.split(maxsplit=1) for line in read_lines(file) if not line.startswith("#"))
         captions = _grouped((cells[0], cells[1]) for cells in lines if len(cells) == 2)
     if not captions:
-        raise EdgeError(f"{file} has no captions in English")
+        raise EdgeError(f"{file} has no English descriptions")
     return captions
 
 
 def _msvd_table(file: Path) -> Iterator[tuple[str, str]]:
     for row in read_rows(file):
-        if row.text("language").lower() in ("english", ""):
-            yield "_".join(row.text(name) for name in ("videoid", "start", "end")), row.text("description")
+        if row.text("language").lower() in ("english", "") and (text := row.text("description")):
+            try:
+                span = [f"{float(row.text(name)):g}" for name in ("start", "end")]
+            except ValueError:
+                raise row.fault("Start and End must be numbers") from None
+            yield "_".join([row.text("videoid"), *span]), text
 
 
 def _grouped(pairs: Iterable[tuple[object, str]]) -> Captions:

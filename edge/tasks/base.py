@@ -24,6 +24,8 @@ class Task(ABC):
     """The name of `points`."""
     outputs: ClassVar[str]
     """What `unchanged` counts."""
+    changes_per_point: ClassVar[float] = 5
+    """The percentage of those that INT8 may change, for each point of its budget."""
     stock_questions: ClassVar[tuple[str, ...]] = ("",)
     """Asked of inputs that come with no question."""
 

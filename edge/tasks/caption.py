@@ -15,6 +15,7 @@ class CaptionTask(Task):
     trainer = "edge.training.captions:CaptionTrainer"
     objective = "edge.pruning.objectives:CaptionObjective"
     metric, outputs = "CIDEr", "words"
+    changes_per_point = 3
 
     def read(self, path: Path, split: str, media: Media) -> list[Example]:
         return read_captions(path, split, isinstance(media, FrameFeatures))

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
 from edge.runtime.errors import InputError
 
@@ -16,7 +17,8 @@ MAX_PIXELS = 40_000_000
 OPEN_OPTIONS = {"max_pixels": str(2 * MAX_PIXELS)}
 """Opening a source decodes a frame or two, before its size can be checked."""
 
-_FILTER = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_FILTER: Any = 0x2 | 0x2000 | 0x40000
+"""Bilinear, with full chroma and accurate rounding. PyAV for Python 3.10 names only the first."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def reading() -> Iterator[None]:
         yield
     except InputError:
         raise
+    except av.ExitError:
+        raise InputError("it has gone silent") from None
     except Exception as error:  # Damaged data also trips PyAV's own code.
         cause = getattr(error, "strerror", None) or type(error).__name__
         raise InputError(f"cannot read the video: {cause}") from None
