@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from edge.calibration.fuse import Layer
 from edge.calibration.observers import Range
 
+FP8_MAX = 448
+
 
 @dataclass(frozen=True)
 class Target:
@@ -17,14 +19,23 @@ class Target:
     """The type of all that is not quantized."""
     unsigned: bool
     """Whether activations are uint8 with a zero point, and every convolution's own result is quantized."""
+    fp8: bool = False
+    """Whether dense layers are FP8 instead."""
 
 
-TARGETS = {"gpu": Target(torch.float16, unsigned=False), "cpu": Target(torch.float32, unsigned=True)}
+TARGETS = {
+    "gpu": Target(torch.float16, unsigned=False),
+    "cpu": Target(torch.float32, unsigned=True),
+    "fp8": Target(torch.float16, unsigned=False, fp8=True),
+}
+"""A bundle's `gpu` variant is lowered for the first or the last."""
 
 
 @torch.library.custom_op("edge::quantize", mutates_args=())
 def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """ONNX's QuantizeLinear. The result has the type of `zero`."""
+    if zero.is_floating_point():
+        return (x / scale).clamp_(-FP8_MAX, FP8_MAX).to(zero.dtype)
     limits = torch.iinfo(zero.dtype)
     return (x / scale).round_().add_(zero).clamp_(limits.min, limits.max).to(zero.dtype)
 
@@ -33,7 +44,7 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 def dequantize(q: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """ONNX's DequantizeLinear, with one scale or one for each index of axis 0."""
     shape = (-1,) + (1,) * (q.ndim - 1)
-    return q.float().sub_(zero.view(shape)).mul_(scale.view(shape))
+    return q.float().sub_(zero.float().view(shape)).mul_(scale.view(shape))
 
 
 quantize.register_fake(lambda x, scale, zero: torch.empty_like(x, dtype=zero.dtype))
@@ -113,7 +124,7 @@ class Int8Layer(nn.Module):
 
         # The floor keeps a dead channel's scale positive, and its bias within 32 bits.
         floor = (layer.bias.abs() / self.input.step / 2**30).clamp(min=1e-12)
-        scale = torch.maximum(_peaks(layer.weight, target) / 127, floor)
+        scale = torch.maximum(weight_peaks(layer.weight, target) / 127, floor)
         weight = _round_kernels(layer.weight / scale[:, None, None, None])
         taps = weight.sum((2, 3)) * scale[:, None]
         bias = layer.bias + (layer.weight.sum((2, 3)) - taps) @ mean.to(taps)  # Undoes rounding's mean error.
@@ -145,13 +156,13 @@ class Int8Layer(nn.Module):
         return self.output.quantize(y) if self.output else y.to(self.dtype)
 
 
-def _peaks(weight: Tensor, target: Target) -> Tensor:
+def weight_peaks(weight: Tensor, target: Target) -> Tensor:
     """The magnitude in each filter that becomes 127.
 
     Without VNNI, x86 adds each two neighbouring uint8 x int8 products in 16 bits, which saturates unless
     the two weights sum to 128 or less. Bounding those sums keeps nearly a bit more than 7-bit weights do.
     """
-    filters = weight.permute(0, 2, 3, 1).flatten(1)
+    filters = weight.movedim(1, -1).flatten(1)
     if target.unsigned:
         filters = torch.cat([filters, filters[:, 1:] + filters[:, :-1]], 1)
     return filters.abs().amax(1)

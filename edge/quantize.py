@@ -9,18 +9,16 @@ from itertools import cycle, islice
 from statistics import fmean
 
 import numpy as np
-import torch
 
 from edge.backends.reference import reference_pipeline
-from edge.calibration.int8 import TARGETS
 from edge.calibration.observers import OBSERVERS
 from edge.calibration.plan import Plan, Precision
-from edge.calibration.search import BudgetError, Check, measure_sensitivity, search
-from edge.calibration.statistics import observe
+from edge.calibration.search import BudgetError, Check, search
 from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
 from edge.models.base import Model, synthetic_inputs
 from edge.models.lowering import lower_stages
+from edge.observing import observe_model
 from edge.progress import track
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
@@ -29,14 +27,16 @@ from edge.tasks import task_named
 log = logging.getLogger(__name__)
 
 MIN_IMAGES, CALIBRATION_IMAGES, CHECK_IMAGES = 16, 64, 256
-_BATCH, _STOCK_EACH = 8, 6
+_STOCK_EACH = 6
+_CHECKED_FRAMES = 256
+"""The most that a transformer is checked on. Each takes a CPU half a second."""
 
 
 @dataclass(frozen=True)
 class Budget:
     max_drop: float = 1.0
     observer: str = "mse"
-    targets: Collection[str] = tuple(TARGETS)
+    targets: Collection[str] = ("gpu", "cpu")
 
     def __post_init__(self) -> None:
         if self.observer not in OBSERVERS:
@@ -61,21 +61,19 @@ def calibrate(
         _require(observed, MIN_IMAGES, "calibration", media)
         checked = list(islice(_usable_samples(held_out, media, seen), CHECK_IMAGES))
         _require(checked, MIN_IMAGES, "the accuracy check, apart from those that calibrate,", media)
-    return calibrate_on(model, [pixels for pixels, _ in observed], checked, budget)
+    return calibrate_on(model, observed, checked[: _most_checked(model)], budget)
 
 
-def calibrate_on(
-    model: Model, observed: Sequence[np.ndarray], checked: Sequence[Sample], budget: Budget
-) -> Plan:
-    plan = _observe(model, torch.from_numpy(_as_inputs(observed)), budget)
+def calibrate_on(model: Model, observed: Sequence[Sample], checked: Sequence[Sample], budget: Budget) -> Plan:
+    plan = _observe(model, observed, budget)
     judge = _Judge(model, checked)
     return replace(plan, targets={target: judge.search(plan, target) for target in budget.targets})
 
 
 def calibrate_synthetic(model: Model, budget: Budget) -> Plan:
     """For random weights, whose accuracy means nothing: every layer is INT8."""
-    count = max(MIN_IMAGES // model.settings.preprocessing.images, 1)
-    return _observe(model, synthetic_inputs(model.settings.media, count, seed=2), budget)
+    inputs = synthetic_inputs(model.settings.media, 1 if model.prompt else MIN_IMAGES, seed=2).numpy()
+    return _observe(model, [(pixels, []) for pixels in inputs], budget)
 
 
 def stored_plan(plan: Plan | None, budget: Budget) -> Plan:
@@ -93,30 +91,24 @@ def stored_plan(plan: Plan | None, budget: Budget) -> Plan:
     return plan
 
 
-def _as_inputs(samples: Sequence[np.ndarray]) -> np.ndarray:
-    """A clip's frames are alike, so each clip lends just one, and those are made into clips again."""
-    if samples[0].ndim == 3:
-        return np.stack(samples)
-    count = len(samples[0])
-    frames = np.stack([clip[index % count] for index, clip in enumerate(samples)])
-    return np.resize(frames, (-(-len(frames) // count), *samples[0].shape))
+def _most_checked(model: Model) -> int:
+    return (
+        max(_CHECKED_FRAMES // model.settings.preprocessing.images, MIN_IMAGES)
+        if model.prompt
+        else CHECK_IMAGES
+    )
 
 
-def _observe(model: Model, inputs: torch.Tensor, budget: Budget) -> Plan:
-    weight = model.settings.preprocessing.images
-    log.info("calibrating on %d images", images := len(inputs) * weight)
-    batches = [
-        (batch,) for batch in inputs.to(next(model.parameters()).device).split(max(_BATCH // weight, 1))
-    ]
-    modules = {name: stage.module for name, stage in model.stages().items() if stage.int8}
+def _observe(model: Model, samples: Sequence[Sample], budget: Budget) -> Plan:
     try:
-        stages = {name: observe(module, batches, budget.observer) for name, module in modules.items()}
+        observed, images = observe_model(model, samples, budget.observer, budget.targets)
     except ValueError as error:
         raise EdgeError(f"cannot calibrate: {error}; the weights may be damaged") from error
     targets = {target: Precision({}, [], None) for target in budget.targets}
-    for name, module in modules.items():
-        for target, noise in measure_sensitivity(module, stages[name], budget.targets, batches).items():
-            targets[target].sensitivity.update({f"{name}/{layer}": value for layer, value in noise.items()})
+    for stage, (_, by_target) in observed.items():
+        for target, noise in by_target.items():
+            targets[target].sensitivity.update({f"{stage}/{layer}": value for layer, value in noise.items()})
+    stages = {stage: statistics for stage, (statistics, _) in observed.items()}
     return Plan(budget.observer, images, budget.max_drop, stages, targets)
 
 

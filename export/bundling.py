@@ -15,8 +15,9 @@ from edge.export.functions import to_onnx_with_functions
 from edge.export.graphs import check_parity
 from edge.export.report import render_report
 from edge.export.rules import violations
+from edge.models.base import Stage
 from edge.models.checkpoint import Checkpoint, vocabulary_files
-from edge.models.lowering import lower_stages, run_stage
+from edge.models.lowering import lower_stages, run_stage, tensor_spec, variant_of
 from edge.runtime.bundle import (
     TORCH,
     Bundle,
@@ -41,16 +42,19 @@ _MAX_TOLERANCE = 0.7
 def export_bundle(
     checkpoint: Checkpoint, out: Path, targets: Collection[str], checked_now: bool = False
 ) -> Bundle:
-    """INT8 if the checkpoint has a plan. Nothing is written unless every graph passes its checks."""
+    """Quantized if the checkpoint has a plan. Nothing is written unless every graph passes its checks."""
     model = checkpoint.model
     files = vocabulary_files(model.vocabulary)
     variants, parity = {}, {}
     for target in targets:
         log.info("exporting the %s variant", target)
-        variants[target], parity[target] = _export_variant(checkpoint, target, files)
+        variant = variant_of(target)
+        variants[variant], parity[variant] = _export_variant(checkpoint, target, files)
     files |= {f"{TORCH}/{name}": data for name, data in checkpoint.files(whole=True).items()}
     settings, preprocessing = asdict(model.settings), model.settings.preprocessing
-    manifest = Manifest(model.task, model.name, settings, preprocessing, checkpoint.random_weights, variants)
+    manifest = Manifest(
+        model.task, model.name, settings, preprocessing, checkpoint.random_weights, variants, model.prompt
+    )
     sizes = {name: len(data) for name, data in files.items()}
     return write_bundle(out, manifest, files, render_report(checkpoint, manifest, sizes, parity, checked_now))
 
@@ -75,39 +79,39 @@ def _export_variant(
     model, plan = checkpoint.model, checkpoint.plan
     stages, dtype = lower_stages(model, target, plan), TARGETS[target].dtype
     references = stages if dtype == torch.float32 else lower_stages(model, target, plan, simulate=True)
-    specs, probe, parity = {}, {}, {}
+    specs, probe, parity, variant = {}, {}, {}, variant_of(target)
     for name, stage in stages.items():
         inputs = {key: value.numpy() for key, value in stage.example(1).items()}
         expected = run_stage(references[name], inputs)
         tolerance = _TOLERANCE[dtype]
-        if plan and stage.int8:
+        if plan and stage.quantizable:
             # The slightest difference flips a rounding, and the flips spread, so two correct INT8 runs
             # may differ from each other by as much as each differs from float.
             noise = relative_error(expected, run_stage(model.stages()[name], inputs))
             tolerance = min(tolerance + 2 * noise, _MAX_TOLERANCE)
-        (graph, calls), file = to_onnx_with_functions(stage), f"{target}/{name}.onnx"
+        (graph, calls), file = to_onnx_with_functions(stage), f"{variant}/{name}.onnx"
         files[file] = graph.SerializeToString()
-        parity[name] = check_parity(file, files[file], stage, references[name], tolerance, target == "gpu")
-        ports = _specs(graph.graph.input, inputs), _specs(graph.graph.output, expected)
-        specs[name] = StageSpec(file, *ports, tolerance)
-        if target == "gpu":
+        parity[name] = check_parity(file, files[file], stage, references[name], tolerance, variant == "gpu")
+        ports = _specs(stage, graph.graph.input, inputs), _specs(stage, graph.graph.output, expected)
+        specs[name] = StageSpec(file, *ports, tolerance, shared=stage.shared)
+        if variant == "gpu":
             if faults := violations(graph):
                 raise EdgeError(f"{file} breaks {len(faults)} of TensorRT's rules; the first: {faults[0]}")
             if calls:
-                steps, pieces = cut(graph, calls, stage, f"{target}/{name}")
+                steps, pieces = cut(graph, calls, stage, f"{variant}/{name}")
                 specs[name] = replace(specs[name], cut=steps)
                 files |= {path: piece.SerializeToString() for path, piece in pieces.items()}
         probe[name] = inputs, expected
-    files[f"{target}/probe.npz"] = pack_probe(probe)
-    precision = "int8" if plan else f"fp{dtype.itemsize * 8}"
-    return Variant(precision, specs, f"{target}/probe.npz"), parity
+    files[f"{variant}/probe.npz"] = pack_probe(probe)
+    precision = f"fp{dtype.itemsize * 8}" if not plan else "fp8" if TARGETS[target].fp8 else "int8"
+    return Variant(precision, specs, f"{variant}/probe.npz"), parity
 
 
 def _specs(
-    declared: Iterable[onnx.ValueInfoProto], arrays: Mapping[str, np.ndarray]
+    stage: Stage, declared: Iterable[onnx.ValueInfoProto], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, TensorSpec]:
     dtypes = {
         value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         for value in declared
     }
-    return {name: TensorSpec(dtypes[name].name, array.shape[1:]) for name, array in arrays.items()}
+    return {name: tensor_spec(stage, name, dtypes[name].name, array.shape) for name, array in arrays.items()}

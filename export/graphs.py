@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnxscript import opset19
+from onnxscript import opset20
 
 from edge.models.base import Stage
 from edge.models.lowering import run_stage
@@ -20,27 +20,28 @@ from edge.runtime.probe import relative_error
 
 log = logging.getLogger(__name__)
 
-OPSET = 19
+OPSET = 20
 
 
 def _quantize(x: Any, scale: Any, zero: Any) -> Any:
-    return opset19.QuantizeLinear(x, scale, zero)
+    return opset20.QuantizeLinear(x, scale, zero)
 
 
 def _dequantize(q: Any, scale: Any, zero: Any) -> Any:
     return (
-        opset19.DequantizeLinear(q, scale, zero, axis=0)
+        opset20.DequantizeLinear(q, scale, zero, axis=0)
         if len(scale.shape)
-        else opset19.DequantizeLinear(q, scale, zero)
+        else opset20.DequantizeLinear(q, scale, zero)
     )
 
 
 def to_onnx(stage: Stage) -> onnx.ModelProto:
-    """Only the number of rows is left open."""
-    example, batch = stage.example(3), torch.export.Dim("batch")
+    """Only the number of rows and the stage's open axes are left open."""
+    example = stage.example(3)
     rows = torch.export.ShapesCollection()
     for name, tensor in example.items():
-        rows[tensor] = {0: torch.export.Dim(f"{name}_rows") if name in stage.own_rows else batch}
+        axes = {0: f"{name}_rows" if name in stage.own_rows else "batch"}
+        rows[tensor] = axes | ({1 + stage.open[name][0]: stage.open[name][1]} if name in stage.open else {})
     with _quiet():
         program = torch.onnx.export(
             stage.module,

@@ -1,16 +1,21 @@
 """report.html: what pruning and quantization did to a model, for a person to read."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import jinja2
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from edge.calibration.dense import Dense, dense_layers
 from edge.calibration.fuse import fuse
 from edge.calibration.watch import Seen, watch
 from edge.models.base import Model
 from edge.models.checkpoint import Checkpoint
+from edge.models.lowering import target_of
 from edge.runtime.bundle import Manifest
 from edge.tasks import task_named
 
@@ -19,9 +24,17 @@ from edge.tasks import task_named
 def count_arithmetic(model: Model) -> tuple[dict[str, int], int]:
     """Multiply-adds in one call of every stage: for each layer that can be quantized, and in all."""
     by_layer: dict[str, int] = {}
-    with FlopCounterMode(display=False) as counter:
-        for stage in model.stages().values():
+
+    def count_dense(name: str, dense: Dense, _: object, y: torch.Tensor) -> None:
+        by_layer[name] = y.numel() * dense.weight.shape[1]
+
+    total = 0
+    for name, stage in model.stages().items():
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), ExitStack() as hooks:
+            for layer, dense in dense_layers(stage.module).items() if stage.dense else ():
+                hooks.enter_context(dense.register_forward_hook(partial(count_dense, f"{name}/{layer}")))
             stage.module(*stage.example(1).values())
+        total += counter.get_total_flops() // 2
     for name, stage in model.stages().items():
         if stage.int8:
             graph = fuse(stage.module)
@@ -32,7 +45,7 @@ def count_arithmetic(model: Model) -> tuple[dict[str, int], int]:
                 )
 
             watch(graph, list(stage.example(1).values()), count)
-    return by_layer, counter.get_total_flops() // 2
+    return by_layer, total
 
 
 def render_report(
@@ -44,7 +57,8 @@ def render_report(
 ) -> str:
     plan = checkpoint.plan
     layers, total = count_arithmetic(checkpoint.model)
-    floats = {target: plan.targets[target].float_layers if plan else layers for target in manifest.variants}
+    decided = {name: plan.targets[target_of(manifest, name)] for name in manifest.variants} if plan else {}
+    floats = {name: decided[name].float_layers if plan else layers for name in manifest.variants}
     shares = {
         target: sum(n for layer, n in layers.items() if layer not in kept) / total
         for target, kept in floats.items()
@@ -58,6 +72,8 @@ def render_report(
         dropped=checkpoint.model.settings.dropped.split(","),
         manifest=manifest,
         plan=plan,
+        decided=decided,
+        source=checkpoint.training.get("source"),
         task=task_named(manifest.task),
         stages=checkpoint.model.stages(),
         checked_now=checked_now,

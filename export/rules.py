@@ -64,8 +64,8 @@ class _Rules:
         if scale.dtype != np.float32 or not (scale.size and np.isfinite(scale).all() and (scale > 0).all()):
             yield "scales must be constant, FP32, finite and positive"
         zero = self._value(node.input[2] if len(node.input) > 2 else "")
-        if zero.dtype != np.int8 or zero.any():
-            yield "the zero point must be an int8 0"
+        if zero.dtype.name not in ("int8", "float8_e4m3fn") or zero.astype(np.float32).any():
+            yield "the zero point must be an int8 or FP8 0"
         if scale.size > 1 and node.input[0] not in self._constants:
             yield "per-channel scales are for weights only"
 

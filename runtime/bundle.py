@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from edge.runtime.errors import DamagedError, EdgeError, one_line
 from edge.runtime.folders import require_replaceable, write_folder
+from edge.runtime.prompts import Prompt
 
 FORMAT, VERSION = "edge-bundle", 2
 MANIFEST, REPORT, ENGINES = "manifest.json", "report.html", "engines"
@@ -22,6 +24,14 @@ class TensorSpec:
     dtype: str
     shape: tuple[int, ...]
     """The shape of one row. Every tensor has a batch axis in front of it."""
+    open: tuple[int, str] | None = None
+    """An axis of the row that may be shorter than `shape` says, and the name of its length."""
+
+    def shape_at(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
+        if self.open is None:
+            return self.shape
+        axis, name = self.open
+        return (*self.shape[:axis], lengths[name], *self.shape[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,13 @@ class StageSpec(GraphSpec):
     """The largest relative error that the stage may show on the probe."""
     cut: Cut = field(default_factory=list)
     """If it uses our operators: the same work as a run of graphs and kernels, joined by tensor names."""
+    shared: str = ""
+    """An input of which each row serves an equal group of the other inputs' rows."""
+
+    def lengths(self, inputs: Mapping[str, Any]) -> dict[str, int]:
+        """Of the open axes, in these inputs."""
+        found = ((self.inputs[name].open, value) for name, value in inputs.items())
+        return {axis[1]: value.shape[1 + axis[0]] for axis, value in found if axis}
 
     @property
     def pieces(self) -> list[GraphSpec]:
@@ -76,6 +93,8 @@ class Preprocessing:
     """How many frames are taken from a clip, evenly spaced in time. 0 for a model of still images."""
     features: int = 0
     """If the model takes each frame's features in place of its pixels, how many."""
+    photos: bool = False
+    """Whether a model of clips also takes photos, and is told how long each clip is."""
 
     @property
     def images(self) -> int:
@@ -91,6 +110,7 @@ class Manifest:
     preprocessing: Preprocessing
     random_weights: bool
     variants: dict[str, Variant]
+    prompt: Prompt | None = None
 
 
 class Bundle:
@@ -130,9 +150,21 @@ class Bundle:
 
     def read(self, name: str) -> bytes:
         data = self._locate(name).read_bytes()
-        if hashlib.sha256(data).hexdigest() != self.digest(name):
-            raise self._damaged(name, "does not match its hash")
+        self._check(name, [data])
         return data
+
+    def checked_path(self, name: str) -> Path:
+        """For a file that is too large to hold beside what is made of it."""
+        with (path := self._locate(name)).open("rb") as file:
+            self._check(name, iter(partial(file.read, 1 << 20), b""))
+        return path
+
+    def _check(self, name: str, blocks: Iterable[bytes]) -> None:
+        digest = hashlib.sha256()
+        for block in blocks:
+            digest.update(block)
+        if digest.hexdigest() != self.digest(name):
+            raise self._damaged(name, "does not match its hash")
 
     def _locate(self, name: str) -> Path:
         if name not in self._files:
@@ -175,7 +207,10 @@ def _is_inside(name: str) -> bool:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     def tensors(specs: dict[str, Any]) -> dict[str, TensorSpec]:
-        return {name: TensorSpec(spec["dtype"], tuple(spec["shape"])) for name, spec in specs.items()}
+        return {
+            name: TensorSpec(spec["dtype"], tuple(spec["shape"]), spec.get("open") and tuple(spec["open"]))
+            for name, spec in specs.items()
+        }
 
     def step(spec: dict[str, Any]) -> GraphSpec | KernelSpec:
         if "file" in spec:
@@ -184,11 +219,14 @@ def _parse(document: dict[str, Any]) -> Manifest:
 
     def stage(spec: dict[str, Any]) -> StageSpec:
         ports = tensors(spec["inputs"]), tensors(spec["outputs"])
-        return StageSpec(spec["file"], *ports, spec["tolerance"], [step(entry) for entry in spec["cut"]])
+        cut = [step(entry) for entry in spec["cut"]]
+        return StageSpec(spec["file"], *ports, spec["tolerance"], cut, spec.get("shared", ""))
 
     variants = {
         name: Variant(spec["precision"], {key: stage(s) for key, s in spec["stages"].items()}, spec["probe"])
         for name, spec in document["variants"].items()
     }
     plain = {key: document[key] for key in ("task", "model", "settings", "random_weights")}
-    return Manifest(**plain, preprocessing=Preprocessing(**document["preprocessing"]), variants=variants)
+    prompt = Prompt(**document["prompt"]) if document.get("prompt") else None
+    preprocessing = Preprocessing(**document["preprocessing"])
+    return Manifest(**plain, preprocessing=preprocessing, variants=variants, prompt=prompt)

@@ -7,17 +7,19 @@ step(...) -> next_tokens, next_scores, done, ...     one token of beam search, r
 
 import math
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from edge.runtime.backends.contract import Backend, Tensor
 from edge.runtime.errors import EdgeError, InputError
+from edge.runtime.feeds.host import Batch
 from edge.runtime.media import Clips
-from edge.runtime.pipeline import NOT_FINITE, Result, UnaskedPipeline
+from edge.runtime.pipeline import NOT_FINITE, Kind, Pipeline, Result, UnaskedPipeline
 from edge.runtime.sources import ENCODED, public_name
 
 MIN_SECONDS = 0.1
@@ -37,19 +39,30 @@ class Caption(Result):
     """From a live source, the frames that were dropped since the caption before."""
 
 
-def search(backend: Backend, context: Mapping[str, Tensor]) -> tuple[np.ndarray, np.ndarray]:
-    """Repeats `step` until every row is done. Returns each row's best tokens, and their log probability."""
+def search(
+    backend: Backend, context: Mapping[str, Tensor], steps: int | None = None, wanted: Sequence[bool] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's best tokens, and their log probability.
+
+    It repeats `step` until the `wanted` rows, by default all, are done. A benchmark fixes the `steps`.
+    """
     stride = 1 if backend.device is None else _STEPS_BETWEEN_LOOKS
-    length = backend.stages["step"].inputs["tokens"].shape[1]
+    length = steps or backend.stages["step"].inputs["tokens"].shape[1]
     for count, outputs in zip(range(1, length + 1), backend.repeat("step", context), strict=False):
-        if count % stride == 0 and backend.fetch(outputs["done"]).all():
+        if not steps and count % stride == 0 and backend.fetch(outputs["done"]).all(where=wanted or True):
             break
     return backend.fetch(outputs["next_tokens"])[:, 0], backend.fetch(outputs["next_scores"])[:, 0]
 
 
-class CaptionPipeline(UnaskedPipeline[Caption]):
-    result = Caption
+def read_tokens(kind: type[Kind], tokenizer: Tokenizer, tokens: list[int], score: float, end: int) -> Kind:
+    if not math.isfinite(score):
+        return kind.failed(NOT_FINITE)
+    words = tokens[: tokens.index(end)] if end in tokens else tokens
+    likelihood = math.exp(score / min(len(words) + 1, len(tokens)))
+    return kind(tokenizer.decode(words).strip(), likelihood, truncated=end not in tokens)
 
+
+class Captioner(Pipeline[Caption]):
     def caption(self, video: Any) -> Any:
         """A `Caption` for one video, a list for a list or tuple, and otherwise a lazy iterator.
 
@@ -71,28 +84,28 @@ class CaptionPipeline(UnaskedPipeline[Caption]):
             raise InputError(f"expected a path, bytes or an address, not {type(source).__name__}")
         return self._watch(source, every, clips)
 
-    def infer(self, pixels: Tensor) -> list[Caption]:
-        features = self.backend.run("encode", {"video": pixels})
-        tokens, scores = search(self.backend, self.backend.run("prefill", features))
-        return [self._read(*row) for row in zip(tokens.tolist(), scores.tolist(), strict=True)]
-
-    def _read(self, tokens: list[int], score: float) -> Caption:
-        if not math.isfinite(score):
-            return Caption.failed(NOT_FINITE)
-        end = self.tokenizer.token_to_id(END)
-        words = tokens[: tokens.index(end)] if end in tokens else tokens
-        return Caption(self.tokenizer.decode(words), math.exp(score / min(len(words) + 1, len(tokens))))
-
     def _watch(self, source: Any, every: float, clips: Clips) -> Generator[Caption]:
         from edge.runtime.video.ahead import window_batches
 
         try:
             with closing(window_batches(source, every, clips, self.backend.batch_size)) as batches:
                 for windows in batches:
-                    with self._exclusive():
-                        captions = self.infer(np.stack([window.pixels for window in windows]))
-                    for caption, window in zip(captions, windows, strict=True):
+                    seconds = {row: window.end - window.start for row, window in enumerate(windows)}
+                    batch = Batch(np.stack([window.pixels for window in windows]), {}, seconds)
+                    for (caption,), window in zip(
+                        self._results(batch, [[""]] * len(windows)), windows, strict=True
+                    ):
                         yield replace(caption, start=window.start, end=window.end, dropped=window.dropped)
         except InputError as error:
             named = isinstance(source, (str, os.PathLike))
             raise InputError(f"{public_name(source)}: {error}" if named else str(error)) from None
+
+
+class CaptionPipeline(UnaskedPipeline[Caption], Captioner):
+    result = Caption
+
+    def infer(self, pixels: Tensor) -> list[Caption]:
+        features = self.backend.run("encode", {"video": pixels})
+        tokens, scores = search(self.backend, self.backend.run("prefill", features))
+        rows, end = zip(tokens.tolist(), scores.tolist(), strict=True), self.tokenizer.token_to_id(END)
+        return [read_tokens(Caption, self.tokenizer, ids, score, end) for ids, score in rows]

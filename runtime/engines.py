@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -63,7 +64,7 @@ def is_rtx() -> bool:
     return tensorrt().__name__ == "tensorrt_rtx"
 
 
-def build_engine(graph: bytes, spec: GraphSpec, limits: Limits, portable: bool) -> bytes:
+def build_engine(graph: bytes, spec: GraphSpec, limits: Limits, portable: bool, fp8: bool = False) -> bytes:
     """Precision comes from the graph alone, in a strongly typed network."""
     trt = tensorrt()
     builder = trt.Builder(logger())
@@ -79,10 +80,19 @@ def build_engine(graph: bytes, spec: GraphSpec, limits: Limits, portable: bool) 
         if not portable:
             config.num_compute_capabilities = 1
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        elif fp8:
+            config.num_compute_capabilities = 2
+            config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+            config.set_compute_capability(trt.ComputeCapability.SM120, 1)
     for rows in limits.profiles:
         profile = builder.create_optimization_profile()
         for name, tensor in spec.inputs.items():
-            profile.set_shape(name, (1, *tensor.shape), (rows, *tensor.shape), (rows, *tensor.shape))
+            profile.set_shape(
+                name,
+                (1, *tensor.shape_at(defaultdict(lambda: 1))),
+                (rows, *tensor.shape),
+                (rows, *tensor.shape),
+            )
         config.add_optimization_profile(profile)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
@@ -95,7 +105,9 @@ class EngineCache:
 
     def __init__(self, bundle: Bundle, gpu: Gpu | None) -> None:
         self._bundle, self._gpu = bundle, gpu
-        self._graphs = bundle.variant("gpu").graphs
+        self._graphs, self._precision = bundle.variant("gpu").graphs, bundle.variant("gpu").precision
+        if gpu:
+            gpu.require_format(self._precision)
         self._portable = is_rtx() and (gpu is None or gpu.capability in _RTX_CAPABILITIES)
         if gpu is None and not self._portable:
             raise UnavailableError("TensorRT needs an NVIDIA GPU to build engines")
@@ -138,7 +150,9 @@ class EngineCache:
 
     def _build(self, spec: GraphSpec, limits: Limits) -> bytes:
         log.info("building the engine of %s for batches up to %d", spec.file, limits.max_batch)
-        return build_engine(self._bundle.read(spec.file), spec, limits, self._portable)
+        return build_engine(
+            self._bundle.read(spec.file), spec, limits, self._portable, self._precision == "fp8"
+        )
 
     def _file_name(self, spec: GraphSpec, limits: Limits) -> str:
         target = "rtx" if self._portable or not self._gpu else (self._gpu.name, self._gpu.capability)

@@ -13,6 +13,7 @@ import numpy as np
 
 from edge.runtime.errors import EdgeError, UnavailableError
 
+FP8_CAPABILITY = (8, 9)
 CAPTURE_LOCK = threading.RLock()
 """Held to capture a graph or to wait for a whole context, since such a wait voids a capture."""
 
@@ -29,6 +30,10 @@ class DeviceArray:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "DeviceArray":
+        start, stop, _ = rows.indices(len(self))
+        return replace(self, pointer=self.pointer + self.first(start).nbytes).first(stop - start)
 
     @property
     def nbytes(self) -> int:
@@ -102,6 +107,10 @@ class Gpu:
 
     def current(self) -> Any:
         return _entered(self._context)
+
+    def require_format(self, precision: str) -> None:
+        if precision == "fp8" and self.capability < FP8_CAPABILITY:
+            raise EdgeError(f"the bundle is FP8, which the {self.name} lacks; export it with --int8 instead")
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(0, shape, np.dtype(dtype))

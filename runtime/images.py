@@ -28,12 +28,21 @@ def read_image(source: Any) -> np.ndarray:
         return np.array(_upright_rgb(image))
 
 
-def model_pixels(source: Any, size: int) -> np.ndarray:
+def model_pixels(source: Any, size: int, filter: str = "bilinear") -> np.ndarray:
     """The whole picture, stretched to uint8 `(size, size, 3)`: what training and every feed give a model."""
     with open_image(source) as image:
         if image is not source:
             image.draft(None, (_DRAFT_MARGIN * size, _DRAFT_MARGIN * size))
-        return np.asarray(_upright_rgb(image).resize((size, size), Image.Resampling.BILINEAR))
+        return np.asarray(_upright_rgb(image).resize((size, size), Image.Resampling[filter.upper()]))
+
+
+def is_photo(source: Any) -> bool:
+    """Whether a file starts as a still image does. An animated GIF is a clip."""
+    try:
+        with Image.open(_within_byte_limit(source), formats=FORMATS) as image:
+            return not (image.format == "GIF" and getattr(image, "is_animated", False))
+    except Exception as error:  # What is wrong with the file is for its reader to say.
+        return isinstance(error, Image.DecompressionBombError)
 
 
 @contextmanager

@@ -2,35 +2,51 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from edge.runtime.backends.contract import Options
+from edge.runtime.backends.contract import Backend, Options
 from edge.runtime.backends.selection import open_backend
 from edge.runtime.bundle import LABELS, TOKENIZER, Bundle
 from edge.runtime.caption import CaptionPipeline
 from edge.runtime.classify import ClassifyPipeline
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds import open_feed
+from edge.runtime.feeds.host import HostFeed
 from edge.runtime.media import media_of
 from edge.runtime.pipeline import Pipeline
+from edge.runtime.prompted import PromptedPipeline
+from edge.runtime.prompts import Prompt
 from edge.runtime.vqa import VqaPipeline
 
 log = logging.getLogger(__name__)
 
-PIPELINES: dict[str, type[Pipeline[Any]]] = {
+_PIPELINES: dict[str, type[Pipeline[Any]]] = {
     "vqa": VqaPipeline,
     "caption": CaptionPipeline,
     "classify": ClassifyPipeline,
 }
 
 
-def pipeline_class(bundle: Bundle) -> type[Pipeline[Any]]:
-    if (task := bundle.manifest.task) not in PIPELINES:
+def require_known_task(bundle: Bundle) -> None:
+    if (task := bundle.manifest.task) not in _PIPELINES:
         raise EdgeError(f"{bundle.path} is for the task {task!r}, which this edge does not run; upgrade edge")
-    return PIPELINES[task]
+
+
+def make_pipeline(
+    task: str,
+    prompt: Prompt | None,
+    backend: Backend,
+    feed: HostFeed,
+    tokenizer: Tokenizer,
+    labels: Sequence[str],
+) -> Pipeline[Any]:
+    if prompt:
+        return PromptedPipeline(backend, feed, tokenizer, prompt)
+    return _PIPELINES[task](backend, feed, tokenizer, labels)
 
 
 def load(
@@ -48,7 +64,8 @@ def load(
     tries the C++ kernels.
     """
     bundle = Bundle(path)
-    manifest, cls = bundle.manifest, pipeline_class(bundle)
+    manifest = bundle.manifest
+    require_known_task(bundle)
     if manifest.random_weights:
         log.warning("%s has random weights: it is for timing, and its answers mean nothing", path)
     tokenizer = Tokenizer.from_buffer(bundle.read(TOKENIZER))
@@ -60,4 +77,4 @@ def load(
         runner.close()
         raise
     log.info("%s backend, %s, %s feed", runner.name, bundle.variant(runner.variant).precision, inputs.name)
-    return cls(runner, inputs, tokenizer, labels)
+    return make_pipeline(manifest.task, manifest.prompt, runner, inputs, tokenizer, labels)

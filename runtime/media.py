@@ -10,10 +10,12 @@ import numpy as np
 
 from edge.runtime.bundle import Preprocessing
 from edge.runtime.errors import InputError, one_line
-from edge.runtime.images import model_pixels, read_image
+from edge.runtime.images import is_photo, model_pixels, read_image
 from edge.runtime.sources import ENCODED, file_length, host_array
 
 MAX_FRAMES = 1024
+_ARRAY_RATE = 24
+"""The frames a second that an array is taken to have."""
 _MAX_FEATURE = 60_000
 """FP16 must hold it."""
 
@@ -25,7 +27,7 @@ def read_video(source: Any, frames: int = 8) -> np.ndarray:
     """
     if not 1 <= frames <= MAX_FRAMES:
         raise InputError(f"frames must be from 1 to {MAX_FRAMES}, not {frames}")
-    return _clip(source, frames, None, threads=0)
+    return _clip(source, frames, None, threads=0)[0]
 
 
 def evenly_spaced(start: float | np.ndarray, end: float | np.ndarray, count: int) -> np.ndarray:
@@ -37,6 +39,7 @@ class Media(ABC):
     noun: ClassVar[str]
     column: ClassVar[str]
     """The name of its column in a ROWS file, and of the `encode` stage's input."""
+    other_column: ClassVar[str] = ""
     suffixes: ClassVar[str]
     """What is looked for in a folder."""
     dtype: ClassVar[type] = np.uint8
@@ -60,6 +63,7 @@ class Media(ABC):
 @dataclass(frozen=True)
 class Images(Media):
     size: int
+    filter: str = "bilinear"
 
     noun = column = "image"
     # HEIC cannot be decoded. It is listed so that a phone's photos are reported, not passed over.
@@ -70,13 +74,14 @@ class Images(Media):
         return self.size, self.size, 3
 
     def read(self, source: Any, threads: int = 1) -> np.ndarray:
-        return model_pixels(source, self.size)
+        return model_pixels(source, self.size, self.filter)
 
 
 @dataclass(frozen=True)
 class Clips(Media):
     size: int
     frames: int
+    filter: str = "bilinear"
 
     noun = column = "video"
     suffixes = ".mp4 .m4v .mov .3gp .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .flv .wmv .ogv .gif .h264 .h265"
@@ -86,7 +91,34 @@ class Clips(Media):
         return self.frames, self.size, self.size, 3
 
     def read(self, source: Any, threads: int = 1) -> np.ndarray:
-        return _clip(source, self.frames, self.size, threads)
+        return _clip(source, self.frames, self.size, threads, self.filter)[0]
+
+
+class Timed(np.ndarray):
+    """A clip's frames as a model takes them, with its length."""
+
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, frames: np.ndarray, seconds: float) -> "Timed":
+        timed = frames.view(cls)
+        timed.seconds = seconds
+        return timed
+
+
+@dataclass(frozen=True)
+class PhotosOrClips(Clips):
+    """Told apart by their contents. A photo is read as one frame, and a clip as `Timed` frames."""
+
+    noun, other_column = "image or video", "image"
+    suffixes = f"{Images.suffixes} {Clips.suffixes}"
+
+    def read(self, source: Any, threads: int = 1) -> np.ndarray:
+        if isinstance(source, Timed) and source.seconds is not None:
+            return source
+        if is_photo(source) if isinstance(source, ENCODED) else len(getattr(source, "shape", ())) < 4:
+            return model_pixels(source, self.size, self.filter)[None]
+        return Timed.of(*_clip(source, self.frames, self.size, threads, self.filter))
 
 
 @dataclass(frozen=True)
@@ -113,8 +145,10 @@ class FrameFeatures(Media):
 def media_of(preprocessing: Preprocessing) -> Media:
     if preprocessing.features:
         return FrameFeatures(preprocessing.features, preprocessing.frames)
-    size = preprocessing.image_size
-    return Clips(size, preprocessing.frames) if preprocessing.frames else Images(size)
+    if not preprocessing.frames:
+        return Images(preprocessing.image_size, preprocessing.filter)
+    kind = PhotosOrClips if preprocessing.photos else Clips
+    return kind(preprocessing.image_size, preprocessing.frames, preprocessing.filter)
 
 
 def open_features(source: Any) -> np.ndarray:
@@ -140,16 +174,20 @@ def open_features(source: Any) -> np.ndarray:
     return values
 
 
-def _clip(source: Any, count: int, size: int | None, threads: int) -> np.ndarray:
+def _clip(
+    source: Any, count: int, size: int | None, threads: int, filter: str = "bilinear"
+) -> tuple[np.ndarray, float]:
+    """Its frames, and its length in seconds."""
     if isinstance(source, ENCODED):
         from edge.runtime.video.files import VideoFile
 
-        with VideoFile(source, threads) as video:
-            return video.clip(count, size)
+        with VideoFile(source, threads, filter) as video:
+            return video.clip(count, size), video.timeline.duration
     frames = host_array(source, "a path, bytes or an array of frames")
     if frames.ndim != 4 or not len(frames):
         raise InputError(f"a video array must be (T, H, W, 3), not {frames.shape}")
-    return np.stack([model_pixels(f, size) if size else read_image(f) for f in _spread(frames, count)])
+    chosen = [model_pixels(f, size, filter) if size else read_image(f) for f in _spread(frames, count)]
+    return np.stack(chosen), len(frames) / _ARRAY_RATE
 
 
 def _spread(frames: np.ndarray, count: int) -> np.ndarray:

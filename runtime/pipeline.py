@@ -6,9 +6,9 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -32,6 +32,8 @@ class Result:
     """The model's probability for it."""
     error: str | None = None
     """In a stream, why this input has no result. The text is then empty."""
+    truncated: bool = field(default=False, kw_only=True)
+    """Whether the model was still writing when it reached its limit of tokens."""
 
     @classmethod
     def failed(cls: type[Kind], cause: str) -> Kind:
@@ -65,8 +67,6 @@ def batches(
 
 class Pipeline(ABC, Generic[Kind]):
     """Threads may share a pipeline. Close it, or use it in a `with` block."""
-
-    takes_questions: ClassVar[bool] = True
 
     def __init__(self, backend: Backend, feed: HostFeed, tokenizer: Tokenizer, labels: Sequence[str]) -> None:
         self.backend, self.feed, self.tokenizer, self.labels = backend, feed, tokenizer, labels
@@ -104,6 +104,12 @@ class Pipeline(ABC, Generic[Kind]):
                 raise InputError(f"{public_name(source)}: {result.error}" if named else result.error)
         return results
 
+    def _each(self, sources: Any) -> Any:
+        """Asks nothing, of one source or of several."""
+        if self.feed.media.is_one(sources):
+            return self._one(sources, [""])[0]
+        return self._several(sources, ((source, "") for source in sources))
+
     def _several(self, sources: Any, requests: Iterable[tuple[Any, str]]) -> list[Kind] | Iterator[Kind]:
         results = (found[0] for found in self.stream((source, [text]) for source, text in requests))
         return list(results) if isinstance(sources, (list, tuple)) else results
@@ -122,17 +128,11 @@ class Pipeline(ABC, Generic[Kind]):
 class UnaskedPipeline(Pipeline[Kind]):
     """For a task with one result for each input. In `stream`, the question is the empty text."""
 
-    takes_questions = False
     result: type[Kind]
 
     @abstractmethod
     def infer(self, pixels: Tensor) -> list[Kind]:
         """The results for one batch, as the feed gives it."""
-
-    def _each(self, sources: Any) -> Any:
-        if self.feed.media.is_one(sources):
-            return self._one(sources, [""])[0]
-        return self._several(sources, ((source, "") for source in sources))
 
     def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
         results, pixels = (

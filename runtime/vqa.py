@@ -6,7 +6,8 @@ answer(state, regions, owner) -> index, score, logits     question i is about re
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat, zip_longest
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 from edge.runtime.backends.contract import Tensor
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.feeds.host import Batch
-from edge.runtime.pipeline import NOT_FINITE, Pipeline, Result
+from edge.runtime.pipeline import NOT_FINITE, Kind, Pipeline, Result, batches
 from edge.runtime.text import pad, token_ids
 
 
@@ -25,7 +26,9 @@ class Answer(Result):
     pass
 
 
-class VqaPipeline(Pipeline[Answer]):
+class AskedPipeline(Pipeline[Kind]):
+    """For a model that looks at each input once, and can then be asked about it."""
+
     def answer(self, image: Any, question: Any) -> Any:
         """Answers questions about images.
 
@@ -44,6 +47,37 @@ class VqaPipeline(Pipeline[Answer]):
             return self._one(image, [question])[0] if single else self._one(image, question)
         return self._several(image, zip(image, repeat(question)) if single else _in_step(image, question))
 
+    def interview(
+        self,
+        requests: Iterable[tuple[Any, Sequence[str]]],
+        follow_up: Callable[[list[Kind]], Sequence[str]],
+    ) -> Iterator[list[tuple[str, Kind]]]:
+        """As `stream`, but each input is then also asked what `follow_up` makes of its first results."""
+        self._require_open()
+        for batch, first in batches(
+            self.feed, ((s, list(asked)) for s, asked in requests), self.backend.batch_size
+        ):
+            with self._exclusive():
+                seen = self._look(batch)
+                before = self._ask(batch, seen, first)
+                second = [list(follow_up(results)) for results in before]
+                after = self._ask(batch, seen, second)
+            for asked, more, results, further in zip(first, second, before, after, strict=True):
+                yield list(zip(asked + more, results + further, strict=True))
+
+    @abstractmethod
+    def _look(self, batch: Batch) -> Any:
+        """What `_ask` needs of the pictures."""
+
+    @abstractmethod
+    def _ask(self, batch: Batch, seen: Any, questions: list[list[str]]) -> list[list[Kind]]: ...
+
+    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
+        with self._exclusive():
+            return self._ask(batch, self._look(batch), questions)
+
+
+class VqaPipeline(AskedPipeline[Answer]):
     def choose(
         self, regions: Tensor, tokens: Sequence[Tensor], owner: Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -61,34 +95,33 @@ class VqaPipeline(Pipeline[Answer]):
         tokens = pad(questions, width)
         return [np.ascontiguousarray(piece) for piece in np.hsplit(tokens, tokens.shape[1] // width)]
 
-    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Answer]]:
+    def _look(self, batch: Batch) -> Tensor | None:
+        """A GPU works on the images while the host reads the questions."""
+        if len(batch.errors) == len(batch.pixels):
+            return None
+        return self.backend.run("encode", {"image": batch.pixels})["regions"]
+
+    def _ask(self, batch: Batch, regions: Tensor | None, questions: list[list[str]]) -> list[list[Answer]]:
         answers: dict[tuple[int, int], Answer] = {}
         todo = []
-        with self._exclusive():
-            # Started first, so that a GPU works on the images while the host reads the questions.
-            regions = None
-            if len(batch.errors) < len(questions):
-                regions = self.backend.run("encode", {"image": batch.pixels})["regions"]
-            for row, texts in enumerate(questions):
-                for column, text in enumerate(texts):
-                    try:
-                        if row in batch.errors:
-                            raise InputError(batch.errors[row])
-                        todo.append(((row, column), token_ids(self.tokenizer, text)))
-                    except InputError as error:
-                        answers[row, column] = Answer.failed(str(error))
-            for start in range(0, len(todo), self.backend.batch_size):
-                places, ids = zip(*todo[start : start + self.backend.batch_size], strict=True)
-                owner = np.array([row for row, _ in places], np.int32)
-                indices, scores = self.choose(regions, self.split(ids), owner)
-                for place, index, score in zip(places, indices.tolist(), scores.tolist(), strict=True):
-                    answers[place] = (
-                        Answer(self.labels[index], score)
-                        if math.isfinite(score)
-                        else Answer.failed(NOT_FINITE)
-                    )
-            if regions is not None and not todo:
-                self.backend.fetch(regions)  # The batch's memory must outlive the work on it.
+        for row, texts in enumerate(questions):
+            for column, text in enumerate(texts):
+                try:
+                    if row in batch.errors:
+                        raise InputError(batch.errors[row])
+                    todo.append(((row, column), token_ids(self.tokenizer, text)))
+                except InputError as error:
+                    answers[row, column] = Answer.failed(str(error))
+        for start in range(0, len(todo), self.backend.batch_size):
+            places, ids = zip(*todo[start : start + self.backend.batch_size], strict=True)
+            owner = np.array([row for row, _ in places], np.int32)
+            indices, scores = self.choose(regions, self.split(ids), owner)
+            for place, index, score in zip(places, indices.tolist(), scores.tolist(), strict=True):
+                answers[place] = (
+                    Answer(self.labels[index], score) if math.isfinite(score) else Answer.failed(NOT_FINITE)
+                )
+        if regions is not None and not todo:
+            self.backend.fetch(regions)  # The batch's memory must outlive the work on it.
         return [[answers[row, column] for column in range(len(texts))] for row, texts in enumerate(questions)]
 
 

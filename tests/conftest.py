@@ -309,3 +309,17 @@ def caption_bundle(caption_checkpoint, tmp_path_factory):
 def caption_float_bundle(caption_checkpoint, tmp_path_factory):
     folder, target = tmp_path_factory.mktemp("float"), [] if HAS_GPU else ["--target", "cpu"]
     return export(caption_checkpoint, folder, *target, model="video_deliberation")
+
+
+@pytest.fixture(scope="session")
+def blip_folder(tmp_path_factory):
+    from tests.transformers_models import save_blip
+
+    return save_blip(tmp_path_factory.mktemp("blip"))
+
+
+@pytest.fixture(scope="session")
+def smol_folder(tmp_path_factory):
+    from tests.transformers_models import save_smolvlm
+
+    return save_smolvlm(tmp_path_factory.mktemp("smolvlm"))

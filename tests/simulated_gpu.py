@@ -31,7 +31,7 @@ def view(pointer, shape, dtype):
 class Driver:
     def __init__(self):
         self.live, self.calls = {}, []
-        self.recording = None
+        self.recording, self.capability = None, (9, 0)
         self._ids, self._thread = itertools.count(1), threading.local()
 
     def __getattr__(self, name):
@@ -63,7 +63,7 @@ class Driver:
             case "cuDeviceGetName", length, _:
                 return b"Simulated GPU".ljust(length, b"\0")
             case "cuDeviceGetAttribute", attribute, _:
-                return 9 if attribute.name.endswith("MAJOR") else 0
+                return dict(zip(("MAJOR", "MINOR"), self.capability, strict=True)).get(attribute.name[-5:], 0)
             case (("cuDevicePrimaryCtxRetain" | "cuPointerGetAttribute"), *_):
                 return real.CUcontext(1)
             case "cuCtxPushCurrent", context:

@@ -168,7 +168,10 @@ def test_tensorrt_builds_the_functions_and_the_pieces(exported):
 
     _, model, steps, graphs = exported
     jobs = [(graphs[step.file], step) for step in steps if isinstance(step, GraphSpec)]
-    for graph, spec in [(model, GraphSpec("both.onnx", describe(example(1)), {})), *jobs]:
+    for graph, spec in [
+        (model, GraphSpec("both.onnx", describe(Stage(torch.nn.Identity(), example, ())).inputs, {})),
+        *jobs,
+    ]:
         assert build_engine(graph.SerializeToString(), spec, Limits(4), portable=True)
 
 

@@ -1,19 +1,21 @@
 """The `cuda` backend: the model's own modules with INT8 kernels, compiled, and replayed from CUDA graphs."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from edge.backends.dense_layers import use_dense_kernels
 from edge.backends.kernel_layers import use_kernels
 from edge.cpp_ext.modules import kernel_modules
 from edge.models.base import as_tuple
 from edge.models.checkpoint import bundled_checkpoint
-from edge.models.lowering import lower_stages
+from edge.models.lowering import lower_stages, target_of
 from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import Buffers, GraphBackend, default_batch_size
-from edge.runtime.backends.racing import Replay
+from edge.runtime.backends.racing import Replay, time_both
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, UnavailableError
 
@@ -23,8 +25,9 @@ log = logging.getLogger(__name__)
 class CompiledStage:
     """A stage that writes into given tensors. Each of its forms is compiled three times at most."""
 
-    def __init__(self, module: nn.Module, batch_size: int) -> None:
+    def __init__(self, module: nn.Module, batch_size: int, open_axes: Sequence[int | None] = ()) -> None:
         self._batch_size, self._switches = batch_size, list(kernel_modules(module).values())
+        self._open_axes = open_axes
         self._compiled = torch.compile(module, dynamic=False)
 
     @torch.no_grad()
@@ -34,6 +37,9 @@ class CompiledStage:
         if len(inputs[0]) not in (1, self._batch_size):
             for tensor in inputs:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        for tensor, axis in zip(inputs, self._open_axes, strict=False):
+            if axis:
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
         for target, result in zip(outputs, as_tuple(self._compiled(*inputs)), strict=True):
             target.copy_(result)
 
@@ -42,7 +48,8 @@ class CudaBackend(GraphBackend):
     name = "cuda"
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
-        self._compiled: dict[str, CompiledStage] = {}
+        self._compiled: dict[str, list[CompiledStage]] = defaultdict(list)
+        """For each stage, its forms."""
         super().__init__(bundle, options)
 
     def _load(self, bundle: Bundle, options: Options) -> int:
@@ -60,11 +67,26 @@ class CudaBackend(GraphBackend):
         # pool, where other code that clears such workspaces cannot free it under a graph.
         self._capture_stream = torch.cuda.Stream(self._device)
         with torch.cuda.stream(self._stream):
-            for name, stage in lower_stages(checkpoint.model, self.variant, checkpoint.plan).items():
-                self._compiled[name] = CompiledStage(use_kernels(stage.module).to(self._device), batch_size)
+            target, model = target_of(bundle.manifest, self.variant), checkpoint.model
+            # Whether a quantized transformer beats cuBLAS in FP16 depends on the GPU and the sizes.
+            for plan in [checkpoint.plan, None] if checkpoint.plan and model.prompt else [checkpoint.plan]:
+                for name, stage in lower_stages(model, target, plan).items():
+                    module = use_dense_kernels(use_kernels(stage.module)).to(self._device)
+                    axes = [spec.open and 1 + spec.open[0] for spec in self.stages[name].inputs.values()]
+                    self._compiled[name].append(CompiledStage(module, batch_size, axes))
         return batch_size
 
     def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
+        log.info("preparing %s for a batch of %d", stage, len(next(iter(inputs.values()))))
+        first, *others = (self._capture(form, inputs, outputs, kernels) for form in self._compiled[stage])
+        for half in others:
+            quantized_us, half_us = time_both(self.gpu, first, half)
+            log.info("it takes %.0f us quantized, and %.0f us in FP16", quantized_us, half_us)
+            if half_us < quantized_us:
+                return half
+        return first
+
+    def _capture(self, form: CompiledStage, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
         graph = torch.cuda.CUDAGraph()
         # Every pipeline in the process counts against this limit, past which PyTorch stops compiling.
         limit = torch._dynamo.config.patch(recompile_limit=64)
@@ -73,11 +95,10 @@ class CudaBackend(GraphBackend):
                 [torch.as_tensor(buffer, device=self._device) for buffer in side.values()]
                 for side in (inputs, outputs)
             )
-            log.info("preparing %s for a batch of %d", stage, len(sources[0]))
             for _ in range(2):  # Compiling, tuning and cuBLAS's first allocations cannot be captured.
-                self._compiled[stage](sources, targets, kernels)
+                form(sources, targets, kernels)
             with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
-                self._compiled[stage](sources, targets, kernels)
+                form(sources, targets, kernels)
 
         def replay() -> None:
             with torch.cuda.stream(self._stream):

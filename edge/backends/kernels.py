@@ -48,7 +48,7 @@ def conv_kernel(
             a = tl.load(patches + offset, real[:, None], 0)
         else:
             a = tl.load(patches + offset)
-        total = tl.dot(a, tl.load(filters + step * BK), total, out_dtype=total.dtype)
+        total = tl.dot(a, tl.load(filters + step * BK).to(a.dtype), total, out_dtype=total.dtype)
 
     y = total.to(tl.float32) * tl.load(scale + n)[None, :] + tl.load(bias + n)[None, :]
     if SKIP:

@@ -54,7 +54,7 @@ def fused_conv(
 ) -> Tensor:
     """`relu(conv(x, weight) * scale + bias + skip * skip_scale)`, rounded and saturated if `dtype` is int8.
 
-    x: int8 or FP16 `(B, H, W, C)`; weight: `(N, KH, KW, C)` of that type
+    x: int8 or FP16 `(B, H, W, C)`; weight: `(N, KH, KW, C)` of that type, or int8
     scale, bias: FP32 `(N,)`; skip: shaped as the result
     """
     out = _conv_output(x, weight, stride, padding, dilation, dtype)

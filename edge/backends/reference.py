@@ -8,10 +8,9 @@ import torch
 from edge.models.base import Model, Stage
 from edge.models.lowering import describe, run_stage
 from edge.runtime.backends.contract import Backend, Tensor
-from edge.runtime.bundle import StageSpec
 from edge.runtime.feeds.host import HostFeed
 from edge.runtime.gpu import require_gpu
-from edge.runtime.loading import PIPELINES
+from edge.runtime.loading import make_pipeline
 from edge.runtime.pipeline import Pipeline
 
 
@@ -28,9 +27,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, stages: Mapping[str, Stage], batch_size: int) -> None:
         self._stages, self.batch_size = dict(stages), batch_size
-        self.stages = {
-            name: StageSpec("", describe(stage.example(1)), {}, 0) for name, stage in stages.items()
-        }
+        self.stages = {name: describe(stage) for name, stage in stages.items()}
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return run_stage(self._stages[stage], {name: inputs[name] for name in self.stages[stage].inputs})
@@ -39,7 +36,8 @@ class ReferenceBackend(Backend):
         self._stages.clear()
 
 
-def reference_pipeline(model: Model, stages: Mapping[str, Stage]) -> Pipeline[Any]:
+def reference_pipeline(model: Model, stages: Mapping[str, Stage] | Backend) -> Pipeline[Any]:
     feed, words = HostFeed(model.settings.media), model.vocabulary
-    backend = ReferenceBackend(stages, max(8 // model.settings.preprocessing.images, 1))
-    return PIPELINES[model.task](backend, feed, words.tokenizer, words.labels)
+    batch_size = max(8 // model.settings.preprocessing.images, 1)
+    backend = stages if isinstance(stages, Backend) else ReferenceBackend(stages, batch_size)
+    return make_pipeline(model.task, model.prompt, backend, feed, words.tokenizer, words.labels)

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from edge.runtime.loading import load
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Clips
 from edge.runtime.pipeline import Pipeline
+from edge.runtime.prompted import PromptedPipeline
 from edge.tasks import task_named
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ PEERS = {
     "cpu": ("torch-eager", "torch-compile", "onnxruntime-fp32"),
     "gpu": ("torch-eager", "torch-compile", "tensorrt-fp16"),
 }
-_ROUNDS, _WARM_UP = 3, 3
+_ROUNDS, _WARM_UP, _LONG_CALL = 3, 3, 1.0
 
 
 def run_bench(
@@ -62,6 +64,8 @@ def run_bench(
         summary = {"backend": backend.name, "feed": pipeline.feed.name, "hardware": hardware}
     media = pipeline.feed.media
     known = PEERS[backend.variant] + (("torch-dataloader",) if isinstance(media, Clips) else ())
+    if bundle.manifest.prompt:
+        known = ("transformers", "transformers-compile", PEERS[backend.variant][-1])
     if unknown := set(peers or ()) - {*known, "none"}:
         raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
     rows, skipped, races = [], {}, []
@@ -129,6 +133,10 @@ class _Peers:
             return bare_engine_steps(
                 open_pipeline(self._float_bundle, backend="tensorrt", kernels=False), work
             )
+        if isinstance(ours, PromptedPipeline):
+            from edge.bench.transformers_peer import transformers_steps
+
+            return transformers_steps(name != "transformers", self._checkpoint.model, ours, work)
         from edge.bench.torch_peers import torch_steps
 
         return torch_steps(name, self._checkpoint.model, ours, work)
@@ -141,7 +149,7 @@ class _Peers:
 
     @cached_property
     def _float_bundle(self) -> Path:
-        if self._bundle.variant(self._variant).precision != "int8":
+        if self._bundle.variant(self._variant).precision not in ("int8", "fp8"):
             return self._bundle.path
         from edge.export.bundling import export_bundle
 
@@ -153,8 +161,10 @@ def _open(stack: ExitStack, options: dict[str, Any], folder: Path, **changes: An
 
 
 def _warmed(steps: Steps) -> Steps:
-    for step in [*steps.values()] * _WARM_UP:
-        step()
+    for step in steps.values():
+        times: list[float] = []
+        while len(times) < _WARM_UP and not (len(times) > 1 and times[-1] > _LONG_CALL):
+            times.append(timeit(step, number=1))
     return steps
 
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from edge.bench.workload import Workload
 from edge.runtime.backends.graphs import GraphBackend
+from edge.runtime.feeds.host import Batch
 from edge.runtime.pipeline import Pipeline, UnaskedPipeline
+from edge.runtime.prompted import PromptedPipeline
 from edge.runtime.text import token_ids
 from edge.runtime.vqa import VqaPipeline
 
@@ -18,6 +20,17 @@ Steps = dict[str, Callable[[], object]]
 
 def question_ids(pipeline: VqaPipeline, questions: list[str]) -> list[list[int]]:
     return [token_ids(pipeline.tokenizer, question) for question in questions]
+
+
+def prompts_of(pipeline: PromptedPipeline, batch: Batch, questions: list[str]) -> list[list[int]]:
+    return [pipeline.prompt_tokens(text, batch.seconds.get(row)) for row, text in enumerate(questions)]
+
+
+def fixed_length(pipeline: PromptedPipeline) -> int:
+    """How many tokens every system writes in the `model` scope."""
+    return min(
+        20 if pipeline.prompt.instruction else 3, pipeline.backend.stages["step"].inputs["tokens"].shape[1]
+    )
 
 
 def pipeline_steps(pipeline: Pipeline[Any], work: Workload) -> Steps:
@@ -34,8 +47,8 @@ def bare_engine_steps(pipeline: Pipeline[Any], work: Workload) -> Steps:
 
     def launch() -> None:
         with backend.gpu.current():
-            for stage, size in calls:
-                backend.replay(stage, size)
+            for stage, extent in calls:
+                backend.replay(stage, extent)
             backend.gpu.synchronize()
 
     return steps | {"model": launch}
@@ -47,6 +60,9 @@ def _model_step(pipeline: Pipeline[Any], work: Workload) -> Callable[[], object]
     pixels = backend.upload(work.pixels.astype(spec.dtype))
     if isinstance(pipeline, UnaskedPipeline):
         return lambda: pipeline.infer(pixels)
+    if isinstance(pipeline, PromptedPipeline):
+        prompts = [[tokens] for tokens in prompts_of(pipeline, work.first, work.questions)]
+        return lambda: pipeline.write(pipeline.encode(pixels), prompts, fixed_length(pipeline))
     assert isinstance(pipeline, VqaPipeline)
     pieces = pipeline.split(question_ids(pipeline, work.questions))
     owner, *tokens = map(backend.upload, (np.arange(work.batch, dtype=np.int32), *pieces))

@@ -17,7 +17,7 @@ from edge.bench.workload import Workload
 from edge.models.base import Model, VqaModel, as_tuple
 from edge.models.lowering import describe
 from edge.runtime.backends.contract import Backend
-from edge.runtime.bundle import StageSpec, TensorSpec
+from edge.runtime.bundle import TensorSpec
 from edge.runtime.feeds.host import HostFeed
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Media
@@ -56,9 +56,7 @@ class _TorchBackend(Backend):
     def __init__(self, model: Model, compiled: bool, ours: Backend) -> None:
         self.batch_size, self.device = ours.batch_size, ours.device
         self._like, self._stages = next(model.parameters()), model.stages()
-        self.stages = {
-            name: StageSpec("", describe(stage.example(1)), {}, 0) for name, stage in self._stages.items()
-        }
+        self.stages = {name: describe(stage) for name, stage in self._stages.items()}
         self._graphed = compiled and self.device is not None
         mode = "reduce-overhead" if self._graphed else None
         self._calls = {

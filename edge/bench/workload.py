@@ -11,6 +11,7 @@ from PIL import Image
 
 from edge.datasets.examples import by_source
 from edge.runtime.errors import EdgeError, InputError
+from edge.runtime.feeds.host import Batch
 from edge.runtime.media import Clips, Images, Media
 from edge.tasks.base import Task
 
@@ -23,6 +24,13 @@ class Workload:
     """Files, each with a question if the task takes one."""
     pixels: np.ndarray
     """The first batch, decoded."""
+    seconds: float | None = None
+    """For a model that is told, how long those clips are said to be."""
+
+    @property
+    def first(self) -> Batch:
+        lengths = {} if self.seconds is None else dict.fromkeys(range(self.batch), self.seconds)
+        return Batch(self.pixels, {}, lengths)
 
     @property
     def batch(self) -> int:
@@ -55,7 +63,9 @@ def load_workload(data: Path | None, scratch: Path, task: Task, media: Media) ->
         requests.append((str(source), examples[0].question or stock))
     if not requests:
         raise EdgeError(f"{data} has no {media.noun} that can be read")
-    return Workload(requests, np.stack(pixels))
+    if len({x.shape for x in pixels}) > 1:
+        raise EdgeError(f"{data} has both photos and clips; time them apart")
+    return Workload(requests, np.stack(pixels), getattr(pixels[0], "seconds", None))
 
 
 def _made_up_files(folder: Path, media: Media) -> Path:

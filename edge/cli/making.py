@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 def export(
     model: ModelName,
     int8: Annotated[bool, Option("--int8", help="Quantize. Otherwise FP16 on a GPU, FP32 on a CPU.")] = False,
+    fp8: Annotated[bool, Option("--fp8", help="As --int8, but a transformer's gpu variant is FP8.")] = False,
     checkpoint: SourceCheckpoint = None,
     calib: Annotated[Path | None, Option(help="Inputs to calibrate on: a folder or a ROWS file.")] = None,
     data: Annotated[Path | None, Option(help="Labelled data to check accuracy on.")] = None,
@@ -49,7 +50,9 @@ def export(
     require_model(model)
     if target not in (None, "gpu", "cpu"):
         raise EdgeError(f"unknown target {target!r}; choose gpu or cpu")
-    if not int8 and (calib or data or observer):
+    if fp8 and (int8 or target == "cpu"):
+        raise EdgeError("--fp8 is for the gpu variant, in place of --int8")
+    if not (int8 or fp8) and (calib or data or observer):
         raise EdgeError("--calib, --data and --observer are for INT8; add --int8")
     if random_weights and checkpoint:
         raise EdgeError("give either --checkpoint or --random-weights")
@@ -60,22 +63,26 @@ def export(
 
     from edge.backends.reference import torch_device
     from edge.export.bundling import build_engines_if_possible, export_bundle
-    from edge.models.checkpoint import load_checkpoint
-    from edge.models.sources import default_checkpoint, random_checkpoint
+    from edge.models.prompted import PromptedModel
+    from edge.models.sources import find_checkpoint, random_checkpoint
     from edge.quantize import Budget, calibrate, calibrate_synthetic, stored_plan
     from edge.tasks import task_named
     from edge.training.speed import keep_freed_memory
 
-    budget = Budget(max_drop, observer or "mse", (target,) if target else ("gpu", "cpu"))
+    transformer = issubclass(model_class(model), PromptedModel)
+    if fp8 and not transformer:
+        raise EdgeError(f"--fp8 is for transformers; export {model} with --int8")
+    if observer and transformer:
+        raise EdgeError(f"--observer is for convolutions, and {model} has none")
+    targets = ["fp8" if fp8 and name == "gpu" else name for name in ([target] if target else ["gpu", "cpu"])]
+    budget = Budget(max_drop, observer or "mse", targets)
     if random_weights:
         source = random_checkpoint(model, parse_changes(changes))
-    elif checkpoint:
-        source = load_checkpoint(checkpoint, model, parse_changes(changes))
     else:
-        source = default_checkpoint(model, parse_changes(changes))
-    if not int8:
+        source = find_checkpoint(model, checkpoint, parse_changes(changes))
+    if not (int8 or fp8):
         plan = None
-    elif not any(stage.int8 for stage in source.model.stages().values()):
+    elif not any(stage.quantizable for stage in source.model.stages().values()):
         raise EdgeError("this model has no convolutions to quantize; export it without --int8")
     elif calib or data:
         task, media = task_named(source.model.task), source.model.settings.media
@@ -102,6 +109,12 @@ def train(
     model: ModelName,
     data: TrainingData,
     out: CheckpointPath,
+    teacher: Annotated[Path | None, Option(help="A bundle that labels the inputs of --data.")] = None,
+    questions: Annotated[Path | None, Option(help="A file of questions for the teacher to answer.")] = None,
+    questions_each: Annotated[int, Option(help="The most that it is asked about one photo.")] = 40,
+    labelled: Annotated[
+        list[Path] | None, Option(help="With --teacher, data to learn from as it is. Repeatable.")
+    ] = None,
     epochs: Epochs = None,
     batch_size: TrainingBatch = None,
     learning_rate: LearningRate = None,
@@ -113,19 +126,33 @@ def train(
 ) -> None:
     """Train a model and calibrate it for INT8. If it is stopped, the same command resumes."""
     require_model(model)
+    if not teacher and (questions or labelled):
+        raise EdgeError("--questions and --labelled go with --teacher")
 
     from edge.backends.reference import torch_device
     from edge.models.checkpoint import check_destination
     from edge.quantize import Budget
+    from edge.training.loop import Schedule
     from edge.training.speed import keep_freed_memory
+    from edge.training.teaching import Teacher
     from edge.training.trainer import trainer_class
 
     check_destination(out)
     keep_freed_memory()
     cls, budget = model_class(model), Budget(max_drop, observer)
-    trainer = trainer_class(cls)(data, cls.defaults.changed(parse_changes(changes)), out)
+    kind, settings, record = trainer_class(cls), cls.defaults.changed(parse_changes(changes)), {}
+    if teacher:
+        Schedule(1, 1, 1.0).changed(epochs, batch_size, learning_rate, seed)  # Refused before the long part.
+        for path in labelled or []:
+            path.stat()
+        teaching = Teacher(teacher, questions, questions_each, device)
+        data, record = (
+            [teaching.label(cls.task, settings.media, data), *(labelled or [])],
+            teaching.describe(),
+        )
+    trainer = kind(data, settings, out)
     schedule = trainer.schedule().changed(epochs, batch_size, learning_rate, seed)
-    trainer.train(trainer.new_model(cls, seed).to(torch_device(device)), schedule, budget)
+    trainer.train(trainer.new_model(cls, seed).to(torch_device(device)), schedule, budget, record)
     int8 = " --int8" if trainer.settings.backbone else ""
     log.info("wrote %s; next: edge export --model %s --checkpoint %s%s", out, model, out, int8)
 
@@ -151,8 +178,8 @@ def prune(
     require_model(model)
 
     from edge.backends.reference import torch_device
-    from edge.models.checkpoint import check_destination, load_checkpoint
-    from edge.models.sources import STARTERS, default_checkpoint
+    from edge.models.checkpoint import check_destination
+    from edge.models.sources import STARTERS, find_checkpoint
     from edge.pruning import run
     from edge.quantize import Budget
     from edge.training.speed import keep_freed_memory
@@ -163,11 +190,9 @@ def prune(
     check_destination(out)
     keep_freed_memory()
     goal = run.Goal(1.3 if speedup is None and max_loss is None else speedup, max_loss)
-    budget, settings = Budget(max_drop, observer), parse_changes(changes)
-    source = (
-        load_checkpoint(checkpoint, model, settings) if checkpoint else default_checkpoint(model, settings)
-    )
-    trainer = trainer_class(type(source.model))(data, source.model.settings, out)
+    budget, kind = Budget(max_drop, observer), trainer_class(model_class(model))
+    source = find_checkpoint(model, checkpoint, parse_changes(changes))
+    trainer = kind(data, source.model.settings, out)
     source.model.to(torch_device(device))
     run.prune(source, trainer, goal, budget, seed)
     log.info("wrote %s; next: edge export --model %s --checkpoint %s --int8", out, model, out)

@@ -21,7 +21,9 @@ MaxDrop = Annotated[
     Option(help="Points of accuracy that INT8 may lose. It also bounds how many outputs change."),
 ]
 Observer = Annotated[str, Option(help="How ranges are chosen: mse, max, percentile or entropy.")]
-SourceCheckpoint = Annotated[Path | None, Option(help="From `train` or `prune`. By default, the starter.")]
+SourceCheckpoint = Annotated[
+    Path | None, Option(help="From `train` or `prune`, or a pretrained model's folder or hub name.")
+]
 TrainingData = Annotated[list[Path], Option(help="A data file or a folder. Repeatable.")]
 CheckpointPath = Annotated[Path, Option(help="The folder for the new checkpoint.")]
 Epochs = Annotated[int | None, Option(help="By default, the task's own.")]

@@ -51,7 +51,8 @@ def _fields(result: Result) -> dict[str, Any]:
     if result.error:
         return {"error": result.error}
     index = {"index": result.index} if isinstance(result, Label) else {}
-    return {"output": result.text, "score": round(result.score, 4), **index}
+    cut = {"truncated": True} if result.truncated else {}
+    return {"output": result.text, "score": round(result.score, 4), **index, **cut}
 
 
 def _clock(seconds: float) -> str:

@@ -14,6 +14,7 @@ from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.media import Media
 from edge.runtime.pipeline import Pipeline
 from edge.runtime.sources import is_address, is_live, public_name
+from edge.runtime.vqa import Answer
 
 _ROWS_AT_ONCE = 1000
 
@@ -29,7 +30,7 @@ def gather_requests(
 ) -> Iterator[Request]:
     """A lazy stream. Mistakes that concern the whole run are raised at once.
 
-    `questions` is None for a model that takes none.
+    `questions` is None for a model that takes none, and holds the empty text for one that needs none.
     """
     if not inputs and not manifest:
         raise EdgeError(f"name some {media.noun}s, a folder or a --manifest")
@@ -42,7 +43,7 @@ def gather_requests(
     )
     requests: Iterator[Request] = (_named(name, questions or [""]) for name in names)
     if manifest:
-        requests = chain(requests, _manifest_requests(manifest, questions, media.column))
+        requests = chain(requests, _manifest_requests(manifest, questions, media))
     first = next(requests, None)
     if first is None:
         raise EdgeError(f"there are no {media.noun}s in {', '.join(inputs) or manifest}")
@@ -55,9 +56,9 @@ def _named(name: str, questions: Sequence[str]) -> Request:
     return Request(name, name, questions)
 
 
-def _manifest_requests(manifest: Path, questions: Sequence[str] | None, column: str) -> Iterator[Request]:
+def _manifest_requests(manifest: Path, questions: Sequence[str] | None, media: Media) -> Iterator[Request]:
     """Rows in a run that name the same input share one pass over it."""
-    rest = read_rows(manifest)
+    column, rest = media.column, read_rows(manifest, media)
     start = list(islice(rest, _ROWS_AT_ONCE))
     for needed in (column, "question") if questions == [] else (column,):
         if start and not any(needed in row.cells for row in start):
@@ -90,9 +91,8 @@ def run_requests(pipeline: Pipeline[Any], requests: Iterator[Request], as_json: 
     try:
         for results, request in zip(stream, behind, strict=True):
             for question, result in zip(request.questions, results, strict=True):
-                print_result(
-                    request.name, question if pipeline.takes_questions else None, result, as_json, alone
-                )
+                asked = question if isinstance(result, Answer) else None
+                print_result(request.name, asked, result, as_json, alone)
                 done, failed = done + 1, failed + bool(result.error)
             sys.stdout.flush()
     except EdgeError as error:

@@ -40,11 +40,13 @@ def run(
     """Run a model on images or videos."""
     from edge.cli.requests import gather_requests, run_requests
     from edge.runtime.bundle import Bundle
-    from edge.runtime.loading import pipeline_class
+    from edge.runtime.loading import require_known_task
     from edge.runtime.media import Clips, media_of
 
     inputs, opened = inputs or [], Bundle(bundle)
-    media, asks = media_of(opened.manifest.preprocessing), pipeline_class(opened).takes_questions
+    require_known_task(opened)
+    media, needs = media_of(opened.manifest.preprocessing), opened.manifest.task == "vqa"
+    asks = needs or opened.manifest.prompt is not None
     load = partial(
         runtime.load,
         bundle,
@@ -59,14 +61,16 @@ def run(
     if vtt and (as_json or every is None):
         raise EdgeError("--vtt goes with --every, and not with --json")
     if every is None:
-        requests = gather_requests(inputs, (question or []) if asks else None, manifest, media)
+        requests = gather_requests(
+            inputs, (question or ([] if needs else [""])) if asks else None, manifest, media
+        )
         alone = len(inputs) == len(question or [""]) == 1 and not manifest and not Path(inputs[0]).is_dir()
         with load() as pipeline:
             whole = run_requests(pipeline, requests, as_json, alone)
     elif not isinstance(media, Clips):
         raise EdgeError(f"--every needs a model of videos, and this one takes {media.noun}s")
-    elif len(inputs) != 1 or manifest:
-        raise EdgeError("--every takes one file, camera or address")
+    elif len(inputs) != 1 or manifest or question:
+        raise EdgeError("--every takes one file, camera or address, and no question")
     else:
         from edge.cli.watching import watch
 

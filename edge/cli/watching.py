@@ -6,12 +6,12 @@ from contextlib import closing
 from itertools import chain, islice
 
 from edge.cli.printing import print_timed
-from edge.runtime.caption import CaptionPipeline
+from edge.runtime.caption import Captioner
 from edge.runtime.errors import InputError
 from edge.runtime.sources import is_live, public_name
 
 
-def watch(pipeline: CaptionPipeline, source: str, every: float, form: str) -> bool:
+def watch(pipeline: Captioner, source: str, every: float, form: str) -> bool:
     """Returns whether all went well. It raises if there is no first caption."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

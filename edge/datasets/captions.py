@@ -11,7 +11,7 @@ from edge.datasets.examples import Example, by_source, data_file, parsing, row_e
 from edge.datasets.files import files_in
 from edge.datasets.rows import NoHeaderError, read_lines, read_rows
 from edge.runtime.errors import EdgeError
-from edge.runtime.media import Clips, FrameFeatures
+from edge.runtime.media import Clips, FrameFeatures, Media
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +22,19 @@ _MSRVTT_PARTS = {"train": ("train",), "val": ("validate", "test"), "test": ("tes
 
 
 def read_captions(
-    path: Path, split: str, features: bool = False, required: tuple[str, ...] = ("video", "caption")
+    path: Path, split: str, media: Media | None = None, required: tuple[str, ...] = ("video", "caption")
 ) -> list[Example]:
     """A video that is named by id is looked for under the data file's folder.
 
-    If there is both a clip and a `.npy` file of that name, `features` says which is meant.
+    If there is both a clip and a `.npy` file of that name, `media` says which is meant.
     """
+    features = isinstance(media, FrameFeatures)
     if files := _msrvtt_files(path):
         return _located(_msrvtt(files, split), files[0].parent, features)
     file = data_file(path, split, lambda _: False)
     if (captions := _msvd(file)) is not None:
         return _located(captions, file.parent, features)
-    groups = by_source(row_examples(file, "video", "caption", required))
+    groups = by_source(row_examples(file, "video", "caption", required, media))
     return [
         Example(source, answers=tuple(text for row in rows for text in row.answers), id=source.stem)
         for source, rows in groups.items()

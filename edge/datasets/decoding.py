@@ -10,7 +10,7 @@ import numpy as np
 from edge.datasets.examples import Example
 from edge.runtime.feeds.host import HostFeed
 from edge.runtime.machine import usable_cores
-from edge.runtime.media import Media
+from edge.runtime.media import Media, PhotosOrClips, Timed
 from edge.runtime.pipeline import batches
 
 log = logging.getLogger(__name__)
@@ -26,5 +26,10 @@ def decoded(groups: Iterable[tuple[Path, list[Example]]], media: Media) -> Itera
             for row, group in enumerate(found):
                 if row in batch.errors:
                     log.warning("skipping %s: %s", group[0].source, batch.errors[row])
+                elif row in batch.seconds:
+                    yield Timed.of(batch.pixels[row], batch.seconds[row]), group
                 else:
-                    yield batch.pixels[row], group
+                    yield (
+                        batch.pixels[row, 0] if isinstance(media, PhotosOrClips) else batch.pixels[row],
+                        group,
+                    )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from edge.datasets.rows import SUFFIXES, read_rows
 from edge.runtime.errors import EdgeError, one_line
+from edge.runtime.media import Media
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +53,12 @@ def data_file(path: Path, split: str, is_public: Callable[[Path], bool]) -> Path
     return candidates[0]
 
 
-def row_examples(file: Path, source: str, answer: str, required: Iterable[str]) -> list[Example]:
+def row_examples(
+    file: Path, source: str, answer: str, required: Iterable[str], media: Media | None = None
+) -> list[Example]:
     """`source` and `answer` name the columns for those fields."""
     examples = []
-    for row in read_rows(file):
+    for row in read_rows(file, media):
         # An empty source is a mistake even where sources are optional: a whole file goes without them.
         for column in (*required, *({source} & row.cells.keys())):
             if not row.texts(column):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edge.runtime.errors import EdgeError
+from edge.runtime.media import Media
 
 JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_LINES)
@@ -53,10 +54,18 @@ class NoHeaderError(EdgeError):
     """A text file names none of the columns."""
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """The rows that are not blank, one at a time, with column names in lower case."""
+def read_rows(path: Path, media: Media | None = None) -> Iterator[Row]:
+    """The rows that are not blank, one at a time, with column names in lower case.
+
+    If `media` has a second column, a row's input is found under the first whichever it filled.
+    """
     parse = _json_rows if path.suffix.lower() in (*JSON_LINES, ".json") else _table_rows
-    return parse(path, read_lines(path))
+    for row in parse(path, read_lines(path)):
+        if media and media.other_column and row.text(media.other_column):
+            if row.text(media.column):
+                raise row.fault(f"give either {media.other_column} or {media.column}")
+            row.cells[media.column] = row.cells[media.other_column]
+        yield row
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 _BUILT_IN = {
     "classify_resnet": "edge.models.classify_resnet:ClassifyResnet",
     "video_deliberation": "edge.models.video_deliberation:VideoDeliberation",
+    "video_smolvlm": "edge.models.video_smolvlm:VideoSmolvlm",
+    "vqa_blip": "edge.models.vqa_blip:VqaBlip",
     "vqa_relation": "edge.models.vqa_relation:VqaRelation",
 }
 

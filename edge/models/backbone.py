@@ -7,10 +7,10 @@ from pathlib import Path
 import safetensors.torch
 import timm
 import torch
-from huggingface_hub import hf_hub_download
 from timm.models import ResNet
 from torch import Tensor, nn
 
+from edge.models.hub import download
 from edge.runtime.errors import EdgeError, one_line
 
 STRIDE = 32
@@ -116,12 +116,6 @@ class Backbone(nn.Module):
         self.eval()
 
     def _download(self, revision: str) -> Path:
-        if not self._repository:
+        if not self._repository or not (path := download(self._repository, _WEIGHTS, revision)):
             raise EdgeError(f"the hub has no weights for {self.architecture}; choose another backbone")
-        try:
-            return Path(hf_hub_download(self._repository, _WEIGHTS, revision=revision))
-        except Exception as error:  # The hub's errors have no common base.
-            raise EdgeError(
-                f"cannot download {self._repository} ({type(error).__name__}); connect to huggingface.co, "
-                "or copy its cache here from a machine that can"
-            ) from error
+        return path

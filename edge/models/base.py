@@ -3,17 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from edge.calibration.dense import Workload
 from edge.models.backbone import Backbone
 from edge.runtime.bundle import Preprocessing
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import FrameFeatures, Media, media_of
+from edge.runtime.prompts import Prompt
 
 _SWITCHES = {
     "true": True,
@@ -85,6 +87,18 @@ class Stage:
     """The inputs whose number of rows is independent of the others'."""
     exact: tuple[str, ...] = ()
     """The float inputs that stay in FP32 on a GPU."""
+    dense: Workload = ""
+    """If its `Dense` layers are quantized, what they do."""
+    shared: str = ""
+    """One of `own_rows`, of which each row serves an equal group of the other inputs' rows."""
+    open: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+    """By input or output, an axis of its rows whose length varies, and that length's name."""
+    lengths: Mapping[str, int] = field(default_factory=dict)
+    """The most that each may be. The examples for different numbers of rows should differ in them."""
+
+    @property
+    def quantizable(self) -> bool:
+        return self.int8 or bool(self.dense)
 
 
 class Model(nn.Module, ABC):
@@ -93,6 +107,8 @@ class Model(nn.Module, ABC):
     name: ClassVar[str]
     task: ClassVar[str]
     defaults: ClassVar[Settings]
+    prompt: Prompt | None = None
+    """For a model that writes from one."""
 
     def __init__(self, settings: Any, vocabulary: Vocabulary) -> None:
         super().__init__()

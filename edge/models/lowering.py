@@ -1,18 +1,27 @@
 """A model's stages as one target runs them. Export, the `cuda` backend and the accuracy check share this."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from edge.calibration.dense import lower_dense
 from edge.calibration.int8 import TARGETS
 from edge.calibration.lower import lower
 from edge.calibration.plan import Plan
 from edge.models.base import Model, Stage, as_tuple
-from edge.runtime.bundle import TensorSpec
+from edge.runtime.bundle import Manifest, StageSpec, TensorSpec
+
+
+def variant_of(target: str) -> str:
+    return "gpu" if target == "fp8" else target
+
+
+def target_of(manifest: Manifest, variant: str) -> str:
+    return "fp8" if manifest.variants[variant].precision == "fp8" else variant
 
 
 def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = False) -> dict[str, Stage]:
@@ -21,7 +30,10 @@ def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = 
 
     def lowered(name: str, stage: Stage) -> Stage:
         module: nn.Module
-        if not stage.int8:
+        if plan and stage.dense:
+            kept = plan.targets[target].float_layers_of(name)
+            module = lower_dense(stage.module, hardware, plan.stages[name], stage.dense, kept)
+        elif not stage.int8:
             module = copy.deepcopy(stage.module).eval().requires_grad_(False).to(hardware.dtype)
         elif plan:
             module = lower(
@@ -44,14 +56,21 @@ def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = 
 @torch.no_grad()
 def run_stage(stage: Stage, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Runs an FP32 or simulated stage on host arrays."""
-    device = next((weight.device for weight in stage.module.state_dict().values()), None)
+    device = next(chain(stage.module.parameters(), stage.module.buffers()), torch.empty(0)).device
     tensors = [torch.tensor(value, device=device) for value in inputs.values()]
     outputs = as_tuple(stage.module(*(x.float() if x.is_floating_point() else x for x in tensors)))
     return {name: y.contiguous().cpu().numpy() for name, y in zip(stage.outputs, outputs, strict=True)}
 
 
-def describe(tensors: Mapping[str, Tensor]) -> dict[str, TensorSpec]:
-    return {
-        name: TensorSpec(str(x.dtype).removeprefix("torch."), tuple(x.shape[1:]))
-        for name, x in tensors.items()
+def tensor_spec(stage: Stage, name: str, dtype: str, example: tuple[int, ...]) -> TensorSpec:
+    spec = TensorSpec(dtype, tuple(example[1:]), stage.open.get(name))
+    return replace(spec, shape=spec.shape_at(stage.lengths))
+
+
+def describe(stage: Stage) -> StageSpec:
+    """Its inputs, for a backend that has no graphs."""
+    inputs = {
+        name: tensor_spec(stage, name, str(x.dtype).removeprefix("torch."), x.shape)
+        for name, x in stage.example(1).items()
     }
+    return StageSpec("", inputs, {}, 0, shared=stage.shared)

@@ -23,8 +23,8 @@ class Decoder(nn.Module, ABC):
 
     start: int
     end: int
-    context: Mapping[str, tuple[int, ...]]
-    """What `prefill` gives, by the shape of one row."""
+    context: Mapping[str, tuple[int | None, ...]]
+    """What `prefill` gives, by the shape of one row. None is the prompt's length, and `present` its mask."""
     state: Mapping[str, int]
     """What a beam carries to its next step, `(B, K, width)`, by width."""
     caches: Mapping[str, tuple[int, int]]
@@ -40,6 +40,10 @@ class Decoder(nn.Module, ABC):
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Scores every token."""
+
+    def open_axes(self) -> dict[str, tuple[int, str]]:
+        """Of the context, as a `Stage` declares them."""
+        return {name: (shape.index(None), "tokens") for name, shape in self.context.items() if None in shape}
 
     def teacher_forced(self, context: Tensors, tokens: Tensor) -> Tensor:
         """For training: the hidden vector from which each of `(B, T)` tokens is to be predicted."""
@@ -111,13 +115,15 @@ def step_stage(decoder: Decoder, beams: int, length: int) -> Stage:
         steps = torch.arange(rows * beams * length, dtype=torch.int32).view(rows, beams, length)
         shapes: dict[str, tuple[int, ...]] = {name: (beams, width) for name, width in decoder.state.items()}
         shapes |= {name: (heads, beams * length, width) for name, (heads, width) in decoder.caches.items()}
-        return {
+        shapes |= {name: tuple(n or 9 + rows for n in shape) for name, shape in decoder.context.items()}
+        inputs = {
             "position": torch.full((rows, 1), length - 1, dtype=torch.int32),
-            "tokens": steps % 2 + decoder.end,
+            "tokens": steps % 2 + max(decoder.end - 1, 0),
             "ancestry": steps // 2 % beams,
             "scores": -noise(rows, beams).abs(),
-            **{name: noise(rows, *shape) / 2 for name, shape in {**shapes, **decoder.context}.items()},
+            **{name: noise(rows, *shape) / 2 for name, shape in shapes.items()},
         }
+        return inputs | ({"present": (inputs["present"] > -0.5).int()} if "present" in inputs else {})
 
     outputs = (
         *(f"next_{name}" for name in _PROGRESS),
@@ -125,7 +131,7 @@ def step_stage(decoder: Decoder, beams: int, length: int) -> Stage:
         *(f"next_{name}" for name in decoder.state),
         *(f"new_{name}" for name in decoder.caches),
     )
-    return Stage(Step(decoder, beams, length), example, outputs, exact=("scores",))
+    return Stage(Step(decoder, beams, length), example, outputs, exact=("scores",), open=decoder.open_axes())
 
 
 def _pick(values: Tensor, beams: Tensor) -> Tensor:

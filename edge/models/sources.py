@@ -1,27 +1,37 @@
-"""Checkpoints that users need not train: the package's starters, and seeded weights for timing."""
+"""Checkpoints that users need not train: starters, published models, and seeded weights for timing."""
 
+import json
+import lzma
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
+from edge.calibration.plan import Plan
 from edge.models import model_class
 from edge.models.base import Vocabulary, VqaModel, synthetic_images
 from edge.models.captioning import SPECIAL_TOKENS
-from edge.models.checkpoint import Checkpoint, load_checkpoint, read_vocabulary
+from edge.models.checkpoint import CALIBRATION, DOCUMENT, Checkpoint, load_checkpoint, read_vocabulary
+from edge.models.prompted import PromptedModel
 from edge.runtime.errors import EdgeError
+from edge.runtime.folders import write_folder
 
 STARTERS = Path(__file__).parent / "starters"
 _STARTER_OF_TASK = {"vqa": "vqa_relation", "classify": "classify_resnet"}
 _MADE_UP_WORDS = 10_000
+_PLAN, _VECTORS = "calibration.json", f"{CALIBRATION}.xz"
 
 
 def default_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     """The starter or, for another backbone, the model as it was published."""
     cls = model_class(name)
+    if issubclass(cls, PromptedModel):
+        model, origin = cls.published(changes)
+        return Checkpoint(model, _shipped_plan(model), {"source": origin})
     settings = cls.defaults.changed(changes)
     if (settings.backbone, settings.revision) != (cls.defaults.backbone, cls.defaults.revision):
         if published := cls.pretrained(settings):
@@ -29,6 +39,35 @@ def default_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     elif "backbone" in changes or "revision" in changes:
         changes = {key: value for key, value in changes.items() if key not in ("backbone", "revision")}
     return load_checkpoint(starter_folder(name), name, changes)
+
+
+def find_checkpoint(name: str, given: Path | None, changes: Mapping[str, str]) -> Checkpoint:
+    """What `--checkpoint` names: one of ours or, for a pretrained model, a folder or a name on the hub."""
+    if given is None:
+        return default_checkpoint(name, changes)
+    if issubclass(model_class(name), PromptedModel) and not (given / DOCUMENT).exists():
+        return default_checkpoint(name, {**changes, "backbone": str(given)})
+    return load_checkpoint(given, name, changes)
+
+
+def ship_plan(model: PromptedModel, plan: Plan) -> None:
+    """Keeps a calibration in the package, for any copy of these weights."""
+    document, tensors = plan.pack()
+    document |= {"weights": model.fingerprint()}
+    files = {
+        _PLAN: json.dumps(document, separators=(",", ":")).encode(),
+        _VECTORS: lzma.compress(safetensors.torch.save(tensors)),
+    }
+    write_folder(STARTERS / model.name, files, files)
+
+
+def _shipped_plan(model: PromptedModel) -> Plan | None:
+    if not (folder := STARTERS / model.name).is_dir():
+        return None
+    document = json.loads((folder / _PLAN).read_bytes())
+    if document["weights"] != model.fingerprint():
+        return None
+    return Plan.unpack(document, safetensors.torch.load(lzma.decompress((folder / _VECTORS).read_bytes())))
 
 
 def starter_folder(name: str) -> Path:
@@ -42,6 +81,10 @@ def random_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     cls = model_class(name)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
+        if issubclass(cls, PromptedModel):
+            return Checkpoint(
+                cls.seeded(replace(cls.defaults.changed(changes), revision="")), random_weights=True
+            )
         model = cls(replace(cls.defaults.changed(changes), revision=""), _vocabulary(cls.task)).eval()
     if model.settings.preprocessing.features:
         model.settings = replace(model.settings, backbone="")

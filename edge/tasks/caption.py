@@ -7,7 +7,7 @@ from typing import Any
 from edge.datasets.captions import read_captions
 from edge.datasets.examples import Example
 from edge.metrics.captions import caption_scores, cider_of_each, tokenize
-from edge.runtime.media import FrameFeatures, Media
+from edge.runtime.media import Media
 from edge.tasks.base import Predictions, Task
 
 
@@ -18,10 +18,10 @@ class CaptionTask(Task):
     changes_per_point = 3
 
     def read(self, path: Path, split: str, media: Media) -> list[Example]:
-        return read_captions(path, split, isinstance(media, FrameFeatures))
+        return read_captions(path, split, media)
 
     def _read_listed(self, file: Path, media: Media) -> list[Example]:
-        return read_captions(file, "train", isinstance(media, FrameFeatures), required=("video",))
+        return read_captions(file, "train", media, required=("video",))
 
     def summarize(self, predictions: Predictions, examples: Sequence[Example]) -> dict[str, Any]:
         scores = caption_scores([text or "" for text in predictions], [e.answers for e in examples])

@@ -41,7 +41,9 @@ class CaptionTrainer(Trainer):
 
     def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
         wanted = isinstance(self.settings.media, FrameFeatures)
-        examples = [example for path in paths for example in read_captions(path, "train", wanted)]
+        examples = [
+            example for path in paths for example in read_captions(path, "train", self.settings.media)
+        ]
         if width := self.settings.preprocessing.features or _feature_width(examples):
             changes: dict[str, Any] = {"features": width, "backbone": "", "revision": ""}
             self.settings = replace(self.settings, **changes)

@@ -98,5 +98,5 @@ class ClassTrainer(Trainer):
 
         torch.manual_seed(0)
         extra = views(range(half), _LEAST_OBSERVED - half) if half < _LEAST_OBSERVED else []
-        observed = [*samples.pixels[:half].numpy(), *(pixels for pixels, _ in extra)]
+        observed = [*zip(samples.pixels[:half].numpy(), samples.groups, strict=False), *extra]
         return calibrate_on(model, observed, views(range(half, len(samples)), _VIEWS), budget)

@@ -17,6 +17,7 @@ from edge.calibration.plan import Plan
 from edge.datasets.examples import Example, by_source
 from edge.models.base import Model, Settings, Vocabulary
 from edge.models.checkpoint import Checkpoint
+from edge.models.prompted import PromptedModel
 from edge.quantize import CHECK_IMAGES, Budget, calibrate
 from edge.runtime.errors import EdgeError
 from edge.tasks import task_named
@@ -59,8 +60,10 @@ class Trainer(ABC):
             model.load_backbone()
         return model.eval()
 
-    def train(self, model: Model, schedule: Schedule, budget: Budget) -> None:
-        self.finish(model, asdict(schedule) | self.fit(model, schedule), budget)
+    def train(
+        self, model: Model, schedule: Schedule, budget: Budget, record: dict[str, Any] | None = None
+    ) -> None:
+        self.finish(model, (record or {}) | asdict(schedule) | self.fit(model, schedule), budget)
 
     def finish(self, model: Model, record: dict[str, Any], budget: Budget) -> None:
         """Saves the model at once, and again when it is calibrated."""
@@ -68,7 +71,7 @@ class Trainer(ABC):
             if weight.requires_grad:
                 weight.data = weight.data.half().float()  # Halves the checkpoint, before it is measured.
         Checkpoint(model, None, record, policy=self.policy).save(self._out)
-        if any(stage.int8 for stage in model.stages().values()):
+        if any(stage.quantizable for stage in model.stages().values()):
             try:
                 plan = self.calibrate(model, budget)
             except EdgeError as error:
@@ -89,6 +92,11 @@ class Trainer(ABC):
 
 
 def trainer_class(model: type[Model]) -> type[Trainer]:
+    if issubclass(model, PromptedModel):
+        raise EdgeError(
+            f"{model.name} is neither trained nor pruned here; export it, and give the bundle to a small "
+            "model's `edge train --teacher`"
+        )
     return resolve_name(task_named(model.task).trainer)
 
 

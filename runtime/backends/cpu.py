@@ -1,6 +1,7 @@
 """The `cpu` backend: ONNX Runtime."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import onnxruntime
 
@@ -9,7 +10,7 @@ from edge.runtime.bundle import Bundle
 from edge.runtime.machine import usable_cores
 
 
-def open_session(graph: bytes, as_written: bool = False) -> onnxruntime.InferenceSession:
+def open_session(graph: bytes | Path, as_written: bool = False) -> onnxruntime.InferenceSession:
     """A graph made for a GPU must run `as_written`: fused into a CPU's INT8 kernels, it could saturate."""
     options = onnxruntime.SessionOptions()
     if as_written:
@@ -18,7 +19,8 @@ def open_session(graph: bytes, as_written: bool = False) -> onnxruntime.Inferenc
     options.intra_op_num_threads = usable_cores()
     # Idle workers would otherwise spin, taking cores from the decoders and the other stages.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    slower = {"SkipLayerNormFusion"}  # Its kernel takes three times as long as the two that it replaces.
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=slower)
 
 
 class CpuBackend(Backend):
@@ -27,7 +29,7 @@ class CpuBackend(Backend):
     def __init__(self, bundle: Bundle, options: Options) -> None:
         self.stages = bundle.variant(self.variant).stages
         self.batch_size = options.batch_size or min(max(2 * usable_cores(), 8), 32)
-        self._sessions = {name: open_session(bundle.read(stage.file)) for name, stage in self.stages.items()}
+        self._sessions = {name: open_session(bundle.checked_path(s.file)) for name, s in self.stages.items()}
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         names = list(self.stages[stage].outputs)

@@ -1,13 +1,14 @@
 """What the GPU backends share: fixed buffers, batches padded to a few sizes, and a CUDA graph for each."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +24,18 @@ Buffers = dict[str, DeviceArray]
 
 
 def default_batch_size(gpu: Gpu | None, bundle: Bundle) -> int:
-    """Smaller on a Jetson, where the GPU shares the board's memory, and for clips of many frames."""
-    rows, frames = (16, 32) if gpu and gpu.integrated else (128, 512)
-    return min(rows, max(frames // bundle.manifest.preprocessing.images, 1))
+    """Smaller on a Jetson, where the GPU shares the board's memory, and for many or large frames."""
+    (rows, frames), inputs = (16, 32) if gpu and gpu.integrated else (128, 512), bundle.manifest.preprocessing
+    tiles = math.ceil(inputs.image_size / 256) ** 2 if bundle.manifest.prompt else 1
+    return min(rows, max(frames // inputs.images // tiles, 1))
+
+
+class Extent(NamedTuple):
+    """The padded sizes that one graph is captured for."""
+
+    rows: int
+    shared_rows: int
+    lengths: tuple[tuple[str, int], ...]
 
 
 @dataclass
@@ -37,7 +47,7 @@ class _Slot:
     copied: Any
     """An event that follows the last copy out of `staging`."""
     staging: dict[str, np.ndarray] = field(default_factory=dict)
-    graphs: dict[int, Replay] = field(default_factory=dict)
+    graphs: dict[Extent, Replay] = field(default_factory=dict)
     carries: dict[tuple[int, int], Replay] = field(default_factory=dict)
     """By size and step, the copies from outputs to inputs that `repeat` makes."""
 
@@ -54,6 +64,7 @@ class GraphBackend(Backend):
         """What timing each stage with and without the C++ kernels showed."""
         self.why_no_kernels = why_no_kernels(options)
         try:
+            self.gpu.require_format(bundle.variant(self.variant).precision)
             with self.gpu.current():
                 self.batch_size = self._load(bundle, options)
                 for name, stage in self.stages.items():
@@ -78,37 +89,35 @@ class GraphBackend(Backend):
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         slot = self._slots[stage]
         with self.gpu.current():
-            self.replay(stage, self._fill(stage, {name: inputs[name] for name in slot.inputs}))
-        results = len(inputs[next(iter(slot.inputs))])
-        return {name: buffer.first(results) for name, buffer in slot.outputs.items()}
+            self.replay(stage, extent := self._fill(stage, {name: inputs[name] for name in slot.inputs}))
+        return self._outputs(stage, extent._replace(rows=len(inputs[next(iter(slot.inputs))])))
 
     def repeat(self, stage: str, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """Each run is two graph launches, with no copy to or from the host."""
         slot, rows = self._slots[stage], len(next(iter(inputs.values())))
-        outputs = {name: buffer.first(rows) for name, buffer in slot.outputs.items()}
         with self.gpu.current():
-            size = self._fill(stage, inputs)
+            extent = self._fill(stage, inputs)
             for name in slot.inputs.keys() - inputs.keys():
-                self.gpu.clear(slot.inputs[name].first(size))
-            self.replay(stage, size)
+                self.gpu.clear(slot.inputs[name].first(extent.rows))
+            self.replay(stage, extent)
+        outputs = self._outputs(stage, extent._replace(rows=rows))
         for step in count():
             yield outputs
             with self.gpu.current():
-                if (size, step) not in slot.carries:
+                if (key := (extent.rows, step)) not in slot.carries:
                     with CAPTURE_LOCK:
-                        slot.carries[size, step] = self.gpu.capture(partial(self._carry, slot, size, step))
-                slot.carries[size, step]()
-                self.replay(stage, size)
+                        slot.carries[key] = self.gpu.capture(partial(self._carry, slot, *key))
+                slot.carries[key]()
+                self.replay(stage, extent)
 
-    def replay(self, stage: str, size: int) -> None:
-        """Runs a stage on the first `size` rows of its buffers, as they are."""
+    def replay(self, stage: str, extent: Extent) -> None:
+        """Runs a stage on the start of its buffers, as they are."""
         slot = self._slots[stage]
-        if size not in slot.graphs:
-            inputs = {name: buffer.first(size) for name, buffer in slot.inputs.items()}
-            outputs = {name: buffer.first(size) for name, buffer in slot.outputs.items()}
+        if extent not in slot.graphs:
+            inputs, outputs = self._inputs(stage, extent), self._outputs(stage, extent)
             with CAPTURE_LOCK:
-                slot.graphs[size] = self._faster_form(stage, inputs, outputs)
-        slot.graphs[size]()
+                slot.graphs[extent] = self._faster_form(stage, inputs, outputs)
+        slot.graphs[extent]()
 
     def upload(self, array: np.ndarray) -> Tensor:
         with self.gpu.current():
@@ -129,23 +138,34 @@ class GraphBackend(Backend):
             self._unload()
         self.gpu.close()
 
-    def _fill(self, stage: str, inputs: Mapping[str, Tensor]) -> int:
-        """Copies inputs into the stage's buffers. Returns the padded size that holds them."""
-        slot, rows = self._slots[stage], max(map(len, inputs.values()))
-        size = min(1 << (rows - 1).bit_length(), self.batch_size)
+    def _fill(self, stage: str, inputs: Mapping[str, Tensor]) -> Extent:
+        """Copies inputs into the stage's buffers. Returns the padded sizes that hold them."""
+        slot, spec, rows = self._slots[stage], self.stages[stage], max(map(len, inputs.values()))
+        counts = rows, len(inputs[spec.shared]) if spec.shared else rows
+        size, shared = (min(1 << (count - 1).bit_length(), self.batch_size) for count in counts)
+        extent = Extent(size, shared, tuple(sorted(spec.lengths(inputs).items())))
+        views = self._inputs(stage, extent)
         call("cuEventSynchronize", slot.copied)
         for name, value in inputs.items():
-            buffer = slot.inputs[name]
-            if len(value) > size or (value.shape[1:], value.dtype) != (buffer.shape[1:], buffer.dtype):
+            buffer, view = slot.inputs[name], views[name]
+            fits = len(value) <= len(view) and view.shape[1:] <= buffer.shape[1:]
+            if not fits or (value.shape[1:], value.dtype) != (view.shape[1:], view.dtype):
                 raise EdgeError(
                     f"{stage} takes {name} as {buffer.dtype} up to {buffer.shape}, "
                     f"not {value.dtype} {value.shape}"
                 )
             if isinstance(value, np.ndarray):
-                value = self._stage(slot, name, value, size)
-            self.gpu.copy(buffer, value)
+                value = self._stage(slot, name, value, view.shape)
+            self.gpu.copy(view, value)
         call("cuEventRecord", slot.copied, self.gpu.stream)
-        return size
+        return extent
+
+    def _inputs(self, stage: str, extent: Extent) -> Buffers:
+        spec = self.stages[stage]
+        return _views(self._slots[stage].inputs, spec.inputs, extent, spec.shared)
+
+    def _outputs(self, stage: str, extent: Extent) -> Buffers:
+        return _views(self._slots[stage].outputs, self.stages[stage].outputs, extent, "")
 
     def _carry(self, slot: _Slot, size: int, step: int) -> None:
         for name, buffer in slot.outputs.items():
@@ -172,10 +192,22 @@ class GraphBackend(Backend):
     def _allocate(self, specs: Mapping[str, TensorSpec]) -> Buffers:
         return {name: self.gpu.zeros((self.batch_size, *s.shape), s.dtype) for name, s in specs.items()}
 
-    def _stage(self, slot: _Slot, name: str, value: np.ndarray, size: int) -> np.ndarray:
+    def _stage(self, slot: _Slot, name: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Copies a host array to pinned memory, with zeros for padding: a stale index may be out of range."""
         if name not in slot.staging:
             slot.staging[name] = self.gpu.pinned(slot.inputs[name])
-        staged = slot.staging[name][:size]
+        staged = slot.staging[name].reshape(-1)[: math.prod(shape)].reshape(shape)
         staged[: len(value)], staged[len(value) :] = value, 0
         return staged
+
+
+def _views(buffers: Buffers, specs: Mapping[str, TensorSpec], extent: Extent, shared: str) -> Buffers:
+    lengths = dict(extent.lengths)
+    return {
+        name: DeviceArray(
+            buffer.pointer,
+            (extent.shared_rows if name == shared else extent.rows, *specs[name].shape_at(lengths)),
+            buffer.dtype,
+        )
+        for name, buffer in buffers.items()
+    }

@@ -50,6 +50,14 @@ def race(
         form()
         return {name: gpu.download(buffer) for name, buffer in outputs.items()}
 
+    if (error := relative_error(results(fused), results(plain))) > tolerance:
+        raise EdgeError(f"their result differs from the plain graph's by {error:.1%}")
+    return time_both(gpu, plain, fused)
+
+
+def time_both(gpu: Gpu, first: Replay, second: Replay) -> tuple[float, float]:
+    """In microseconds, taking turns."""
+
     def microseconds(form: Replay) -> float:
         start = time.perf_counter()
         for _ in range(_REPLAYS):
@@ -57,7 +65,5 @@ def race(
         gpu.synchronize()
         return (time.perf_counter() - start) / _REPLAYS * 1e6
 
-    if (error := relative_error(results(fused), results(plain))) > tolerance:
-        raise EdgeError(f"their result differs from the plain graph's by {error:.1%}")
-    rounds = [(microseconds(plain), microseconds(fused)) for _ in range(_ROUNDS)]
+    rounds = [(microseconds(first), microseconds(second)) for _ in range(_ROUNDS)]
     return min(times[0] for times in rounds), min(times[1] for times in rounds)

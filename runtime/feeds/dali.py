@@ -14,7 +14,7 @@ from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.gpu import DeviceArray, download_foreign
 from edge.runtime.machine import usable_cores
-from edge.runtime.media import Media
+from edge.runtime.media import Clips, Images, Media
 from edge.runtime.sources import FILE
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Sample = dict[str, np.ndarray]
 """One row, by the name of the pipeline's input."""
 
+_FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "INTERP_LANCZOS3"}
 _BATCH_PIXELS = 1 << 29
 """DALI holds a batch at full size, so files beyond this total are reduced on the host."""
 
@@ -109,9 +110,10 @@ class DaliFeed(HostFeed, ABC):
         return pipeline
 
     def _resized(self, pictures: Any) -> Any:
-        """These settings reproduce Pillow's bilinear filter."""
-        linear, size = types.DALIInterpType.INTERP_LINEAR, self.media.shape[-3:-1]
-        return fn.resize(pictures, size=size, interp_type=linear, antialias=True, subpixel_scale=False)
+        """These settings reproduce Pillow's filters."""
+        assert isinstance(self.media, (Images, Clips))
+        kind, size = getattr(types.DALIInterpType, _FILTERS[self.media.filter]), self.media.shape[-3:-1]
+        return fn.resize(pictures, size=size, interp_type=kind, antialias=True, subpixel_scale=False)
 
     def _self_test(self) -> None:
         file = self._test_file()

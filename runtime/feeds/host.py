@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from edge.runtime.backends.contract import Tensor
 from edge.runtime.errors import InputError
 from edge.runtime.machine import usable_cores
-from edge.runtime.media import Media
+from edge.runtime.media import Media, Timed
 from edge.runtime.sources import FILE
 
 
@@ -19,6 +19,8 @@ class Batch:
     pixels: Tensor
     """A row for each source, as its `Media` reads it. A source that failed is all zeros."""
     errors: dict[int, str]
+    seconds: dict[int, float] = field(default_factory=dict)
+    """For a model that takes both photos and clips: the length of each row that is a clip."""
 
 
 class HostFeed:
@@ -44,7 +46,9 @@ class HostFeed:
 
         def decode(row: int) -> None:
             try:
-                batch.pixels[row] = self._pixels(sources[row], threads)
+                batch.pixels[row] = pixels = self._pixels(sources[row], threads)
+                if isinstance(pixels, Timed) and pixels.seconds is not None:
+                    batch.seconds[row] = pixels.seconds
             except InputError as error:
                 batch.errors[row] = str(error)
 

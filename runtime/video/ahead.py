@@ -69,5 +69,5 @@ def window_batches(source: Any, seconds: float, clips: Clips, size: int) -> Gene
 
 
 def _file_windows(source: Any, seconds: float, clips: Clips) -> Iterator[Window]:
-    with VideoFile(source, min(usable_cores(), 16)) as video:
+    with VideoFile(source, min(usable_cores(), 16), clips.filter) as video:
         yield from video.windows(seconds, clips.frames, clips.size)

@@ -30,8 +30,8 @@ _SLACK_SECONDS = 0.25
 class VideoFile:
     """Opens a path or encoded bytes, and reads its timeline. It serves one call of `clip` or `windows`."""
 
-    def __init__(self, source: Any, threads: int = 1) -> None:
-        self._source, self._threads, self._opened = source, threads, ExitStack()
+    def __init__(self, source: Any, threads: int = 1, filter: str = "bilinear") -> None:
+        self._source, self._threads, self._filter, self._opened = source, threads, filter, ExitStack()
         try:
             with reading():
                 self.bytes = file_length(source)
@@ -94,7 +94,7 @@ class VideoFile:
             codec.flush_buffers()
 
     def _pixels(self, numbers: np.ndarray, size: int | None) -> Iterator[np.ndarray]:
-        (distinct, repeats), convert = np.unique(numbers, return_counts=True), Converter(size)
+        (distinct, repeats), convert = np.unique(numbers, return_counts=True), Converter(size, self._filter)
         with reading():
             for frame, count in zip(self.frames(distinct.tolist()), repeats, strict=True):
                 yield from repeat(convert(frame), count)

@@ -17,8 +17,8 @@ MAX_PIXELS = 40_000_000
 OPEN_OPTIONS = {"max_pixels": str(2 * MAX_PIXELS)}
 """Opening a source decodes a frame or two, before its size can be checked."""
 
-_FILTER: Any = 0x2 | 0x2000 | 0x40000
-"""Bilinear, with full chroma and accurate rounding. PyAV for Python 3.10 names only the first."""
+_FILTERS, _EXACT = {"bilinear": 0x2, "bicubic": 0x4, "lanczos": 0x200}, 0x2000 | 0x40000
+"""The last is full chroma and accurate rounding, which PyAV for Python 3.10 has no names for."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def reading() -> Iterator[None]:
 class Converter:
     """Converts one video's frames: stretched to `size`, or else at the size of the first."""
 
-    def __init__(self, size: int | None) -> None:
+    def __init__(self, size: int | None, filter: str = "bilinear") -> None:
+        self._filter: Any = _FILTERS[filter] | _EXACT
         self._shape = (size, size) if size else None
         self._turn: tuple[bool, int, int] | None = None
         self._reformatter = VideoReformatter()
@@ -79,7 +80,7 @@ class Converter:
         self._shape = self._shape or (frame.width, frame.height)
         self._turn = self._turn or orientation(frame)
         transposed, down, across = self._turn
-        rgb = self._reformatter.reformat(frame, *self._shape, "rgb24", interpolation=_FILTER, threads=1)
+        rgb = self._reformatter.reformat(frame, *self._shape, "rgb24", interpolation=self._filter, threads=1)
         pixels = rgb.to_ndarray()
         return (pixels.swapaxes(0, 1) if transposed else pixels)[::down, ::across]
 

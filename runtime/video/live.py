@@ -110,7 +110,7 @@ class _Sampler:
     _skipped: int
 
     def __init__(self, start: float, seconds: float, clips: Clips) -> None:
-        self._seconds, self._count, self._convert = seconds, clips.frames, Converter(clips.size)
+        self._seconds, self._count, self._convert = seconds, clips.frames, Converter(clips.size, clips.filter)
         self._now, self._showing, self._period = start, None, 0.0
         self._begin(start)
 

@@ -1,0 +1,79 @@
+"""A pretrained model as transformers runs it: `generate`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from edge.bench.systems import Steps, fixed_length, prompts_of
+from edge.bench.workload import Workload
+from edge.models.hub import their_keys
+from edge.models.prompted import PromptedModel
+from edge.runtime.feeds.host import Batch
+from edge.runtime.pipeline import batches
+from edge.runtime.prompted import PromptedPipeline
+from edge.runtime.prompts import FIRST_PICTURE
+from edge.training.speed import keep_freed_memory
+
+
+def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipeline, work: Workload) -> Steps:
+    """FP16 on a GPU and FP32 on a CPU. It gets our pixels and tokens, which spares it its processor."""
+    on_gpu = ours.backend.device is not None
+    device = torch.device("cuda", ours.backend.device or 0) if on_gpu else torch.device("cpu")
+    peer = as_transformers(model).to(device, torch.float16 if on_gpu else torch.float32)
+    options: dict[str, Any] = {"do_sample": False, "num_beams": model.settings.beams, "use_cache": True}
+    blip = model.task == "vqa"
+    if compiled:
+        for part in (peer.vision_model, peer.text_encoder) if blip else (peer.model.vision_model,):
+            part.compile(dynamic=False)
+        # With this cache, `generate` compiles its step on a GPU. BLIP's decoder takes no such cache.
+        options |= {} if blip else {"cache_implementation": "static"}
+        if blip:
+            peer.text_decoder.compile()
+    keep_freed_memory()
+    normalize = model.vision_encoder.normalize.to(device)
+
+    def tensors(batch: Batch, questions: list[str]) -> dict[str, torch.Tensor]:
+        pixels = torch.as_tensor(
+            batch.pixels if blip or batch.seconds else batch.pixels[:, :1], device=device
+        )
+        rows = prompts_of(ours, batch, questions)
+        if not blip:
+            picture = peer.config.image_token_id
+            rows = [
+                [*(picture if t <= FIRST_PICTURE else t for t in row), model.decoder.start] for row in rows
+            ]
+        side = "right" if blip else "left"
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -1, side).to(device)
+        values = normalize(pixels).unflatten(0, pixels.shape[:-3]).to(peer.dtype)
+        return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "pixel_values": values}
+
+    @torch.no_grad()
+    def generate(inputs: dict[str, torch.Tensor], least: int, most: int) -> list[list[int]]:
+        written = peer.generate(**inputs, **options, min_new_tokens=least, max_new_tokens=most)
+        return written[:, 1 if blip else inputs["input_ids"].shape[1] :].tolist()
+
+    def answer(requests: Iterator[tuple[str, str]]) -> Iterator[str]:
+        for batch, questions in batches(ours.feed, requests, work.batch):
+            yield from ours.tokenizer.decode_batch(
+                generate(tensors(batch, questions), 0, model.settings.max_tokens)
+            )
+
+    ready, length = tensors(work.first, work.questions), fixed_length(ours)
+    return {"model": lambda: generate(ready, length, length), "end-to-end": work.end_to_end(answer)}
+
+
+def as_transformers(model: PromptedModel) -> Any:
+    """The same weights in transformers' own class, so that nothing is downloaded."""
+    kind = getattr(transformers, model.architecture)
+    peer = kind(kind.config_class(**model.their_config())).eval()
+    theirs = peer.state_dict()
+    for key, weight in model.named_parameters():
+        names = [next(name for name in choices if name in theirs) for choices in their_keys(key, model.names)]
+        for name, part in zip(
+            names, weight.split([len(theirs[n]) for n in names]) if len(names) > 1 else [weight], strict=True
+        ):
+            target = theirs[name].permute(0, 2, 3, 1) if theirs[name].ndim == 4 else theirs[name]
+            target.copy_(part.reshape(target.shape))
+    return peer

@@ -1,0 +1,198 @@
+"""What the pretrained transformers have in common: they write text from a picture and a prompt."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor, nn
+
+from edge.calibration.dense import Dense
+from edge.models.backbone import Normalize
+from edge.models.base import Model, Settings, Stage, Vocabulary, require_range
+from edge.models.hub import Names, Saved
+from edge.models.search import Decoder, step_stage
+from edge.models.transformer import Shape, VisionEncoder
+from edge.runtime.errors import EdgeError, one_line
+from edge.runtime.prompts import Prompt
+
+_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_MAX_STAGE_WEIGHTS = 500_000_000
+"""An ONNX file holds under 2 GiB."""
+
+
+@dataclass(frozen=True)
+class PromptedSettings(Settings):
+    beams: int = 1
+    max_tokens: int = 20
+    """Of the text that it writes."""
+    question_tokens: int = 128
+    # The rest, and `image_size`, are read from the model's own files.
+    filter: str = "bicubic"
+    patch: int = 16
+    vision_width: int = 768
+    vision_layers: int = 12
+    vision_heads: int = 12
+    vision_inner: int = 3072
+    vision_eps: float = 1e-5
+    text_width: int = 768
+    text_layers: int = 12
+    text_heads: int = 12
+    text_inner: int = 3072
+    text_eps: float = 1e-12
+    words: int = 30_524
+    positions: int = 512
+
+    keep_calibration: ClassVar[tuple[str, ...]] = ("beams", "max_tokens", "question_tokens")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in fields(self):
+            if (
+                type(value := getattr(self, field.name)) in (int, float)
+                and not 0 < value + field.name.endswith("_token") < 1e9
+            ):
+                raise EdgeError(f"{field.name} must be positive, not {value}")
+        require_range("beams", self.beams, 1, 16)
+        require_range("max_tokens", self.max_tokens, 1, min(512, self.positions))
+        require_range("question_tokens", self.question_tokens, 16, min(2048, self.positions - 2))
+        if self.dropped or self.filter not in _FILTERS.values():
+            raise EdgeError(f"dropped must be empty, and filter one of {', '.join(_FILTERS.values())}")
+        if (
+            self.image_size % self.patch
+            or self.vision_width % self.vision_heads
+            or self.text_width % self.text_heads
+        ):
+            raise EdgeError("the patches must divide the image, and the heads their widths")
+        for name in ("vision", "text"):
+            shape = self.shape(name, "")
+            if shape.layers * shape.width * (3 * shape.width + 3 * shape.inner) > _MAX_STAGE_WEIGHTS:
+                raise EdgeError(f"the {name} model is over the limit of {_MAX_STAGE_WEIGHTS:,} weights")
+
+    def shape(self, tower: str, kind: str) -> Shape:
+        sizes = (getattr(self, f"{tower}_{size}") for size in ("width", "layers", "heads", "inner", "eps"))
+        return Shape(*sizes, kind)  # type: ignore[call-arg]
+
+
+def tower_settings(tower: str, config: Mapping[str, Any], eps: str = "layer_norm_eps") -> dict[str, Any]:
+    return {ours: config[theirs] for ours, theirs in _config_keys(tower, eps).items()}
+
+
+def tower_config(tower: str, settings: PromptedSettings, eps: str = "layer_norm_eps") -> dict[str, Any]:
+    return {theirs: getattr(settings, ours) for ours, theirs in _config_keys(tower, eps).items()}
+
+
+def _config_keys(tower: str, eps: str) -> dict[str, str]:
+    keys = {"width": "hidden_size", "layers": "num_hidden_layers", "heads": "num_attention_heads"}
+    keys = {
+        f"{tower}_{ours}": theirs
+        for ours, theirs in (keys | {"inner": "intermediate_size", "eps": eps}).items()
+    }
+    if tower == "vision":
+        return keys | {"image_size": "image_size", "patch": "patch_size"}
+    return keys | {"words": "vocab_size", "positions": "max_position_embeddings"}
+
+
+class PromptedModel(Model):
+    """`encode` reads the pictures, `prefill` reads the prompts beside them, and `decoder` writes."""
+
+    architecture: ClassVar[str]
+    """Its class in transformers."""
+    names: ClassVar[Names]
+    special_tokens: ClassVar[tuple[str, ...]]
+    """Those that its prompt needs."""
+
+    decoder: Decoder
+    prompt: Prompt
+
+    def __init__(self, settings: PromptedSettings, vocabulary: Vocabulary) -> None:
+        super().__init__(settings, vocabulary)
+        if vocabulary.tokenizer.get_vocab_size() > settings.words:
+            raise EdgeError(f"the tokenizer of {settings.backbone} has more words than its model")
+
+    @classmethod
+    @abstractmethod
+    def read_config(cls, saved: Saved) -> dict[str, Any]:
+        """The settings that the files fix. It refuses what the modules cannot compute."""
+
+    @abstractmethod
+    def their_config(self) -> dict[str, Any]:
+        """The reverse, for the benchmark's peer."""
+
+    @property
+    def vision_encoder(self) -> VisionEncoder:
+        return next(part for part in self.modules() if isinstance(part, VisionEncoder))
+
+    @abstractmethod
+    def first_stages(self) -> tuple[Stage, Stage]:
+        """`encode` and `prefill`."""
+
+    def stages(self) -> dict[str, Stage]:
+        encode, prefill = self.first_stages()
+        step = step_stage(self.decoder, self.settings.beams, self.settings.max_tokens)
+        return {
+            "encode": replace(encode, dense="pictures"),
+            "prefill": replace(prefill, dense="prompt", own_rows=("pictures",), shared="pictures"),
+            "step": replace(step, dense="step", lengths=prefill.lengths),
+        }
+
+    @classmethod
+    def published(cls, changes: Mapping[str, str]) -> tuple["PromptedModel", str]:
+        """The model that `backbone` names, and where it came from."""
+        asked = cls.defaults.changed({k: v for k, v in changes.items() if k in ("backbone", "revision")})
+        saved = Saved(asked.backbone, asked.revision)
+        saved.require_architecture(cls.architecture)
+        processing = saved.image_processing()
+        try:
+            fixed = cls.read_config(saved) | {"filter": _FILTERS[processing["resample"]]}
+            normalize = Normalize(list(processing["image_mean"]), list(processing["image_std"]))
+            saved.require(processing, do_normalize=True, do_rescale=True)
+            if taken := sorted(fixed.keys() & changes.keys()):
+                raise EdgeError(f"{taken[0]} is fixed by the weights of {saved.source}")
+            most = {"question_tokens": min(cls.defaults.question_tokens, fixed["positions"] - 2)}  # type: ignore[attr-defined]
+            settings = replace(replace(asked, **fixed | most).changed(changes), revision="")
+        except (KeyError, TypeError, AttributeError) as error:
+            raise EdgeError(f"cannot read the settings of {saved.source}: {one_line(error)}") from error
+        model = cls(settings, Vocabulary(saved.tokenizer(), []))
+        saved.load(model, cls.names)
+        model.vision_encoder.normalize = normalize
+        return model.eval().requires_grad_(False), saved.origin
+
+    @classmethod
+    @torch.no_grad()
+    def seeded(cls, settings: Any) -> "PromptedModel":
+        """With random weights, and made-up words of which a text has about as many as of the real ones."""
+        known = ["<unk>", *cls.special_tokens]
+        words = [*known, *(f"w{index}" for index in range(len(known), settings.words))]
+        tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Whitespace(), pre_tokenizers.Digits(True)]
+        )
+        model = cls(settings, Vocabulary(tokenizer, []))
+        for part in model.modules():
+            if isinstance(part, Dense):
+                part.weight.normal_(0, 0.7 * part.weight.shape[1] ** -0.5)
+        return model.eval().requires_grad_(False)
+
+    def fingerprint(self) -> str:
+        """The same for the same weights, however they were saved."""
+        digest = hashlib.sha256()
+        for weight in self.state_dict().values():
+            digest.update(weight.cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def token(self, text: str) -> int:
+        if (found := self.vocabulary.tokenizer.token_to_id(text)) is None:
+            raise EdgeError(f"the tokenizer of {self.settings.backbone} lacks the token {text}")
+        return found
+
+
+def example_tokens(embedding: nn.Embedding, rows: int, length: int) -> Tensor:
+    """Seeded words. Each row but the first ends in padding."""
+    random = torch.Generator().manual_seed(0)
+    tokens = torch.randint(embedding.num_embeddings, (rows, length), generator=random, dtype=torch.int32)
+    tokens[1:, -2:] = -1
+    return tokens

@@ -1,0 +1,96 @@
+"""Runs a model's stages on samples, and gathers what lowering and the accuracy search need."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from itertools import cycle
+
+import numpy as np
+import torch
+
+from edge.backends.reference import ReferenceBackend, reference_pipeline
+from edge.calibration.int8 import TARGETS
+from edge.calibration.search import measure_sensitivity
+from edge.calibration.smoothing import DenseObserver, measure_dense_sensitivity
+from edge.calibration.statistics import Statistics, observe
+from edge.calibration.watch import Inputs
+from edge.datasets.decoding import Sample
+from edge.datasets.questions import STOCK_QUESTIONS
+from edge.models.base import Model
+from edge.progress import track
+from edge.runtime.backends.contract import Tensor
+
+log = logging.getLogger(__name__)
+
+Observed = dict[str, tuple[Statistics, dict[str, dict[str, float]]]]
+"""By stage: its statistics, and by target and layer its sensitivity."""
+
+_BATCH, _PICTURES = 8, 32
+_GRADIENT_CALLS = {"encode": 2, "prefill": 3, "step": 12}
+
+
+def observe_model(
+    model: Model, samples: Sequence[Sample], observer: str, targets: Collection[str]
+) -> tuple[Observed, int]:
+    """Also returns how many pictures it saw."""
+    if model.prompt:
+        return _observe_dense(model, samples, targets)
+    inputs, weight = _as_inputs([pixels for pixels, _ in samples]), model.settings.preprocessing.images
+    log.info("calibrating on %d images", len(inputs) * weight)
+    parts = torch.from_numpy(inputs).to(next(model.parameters()).device).split(max(_BATCH // weight, 1))
+    batches, found = [(part,) for part in parts], {}
+    for name, stage in model.stages().items():
+        if stage.int8:
+            statistics = observe(stage.module, batches, observer)
+            found[name] = statistics, measure_sensitivity(stage.module, statistics, targets, batches)
+    return found, len(inputs) * weight
+
+
+def _as_inputs(samples: Sequence[np.ndarray]) -> np.ndarray:
+    """A clip's frames are alike, so each clip lends just one, and those are made into clips again."""
+    if samples[0].ndim == 3:
+        return np.stack(samples)
+    count = len(samples[0])
+    frames = np.stack([clip[index % count] for index, clip in enumerate(samples)])
+    return np.resize(frames, (-(-len(frames) // count), *samples[0].shape))
+
+
+class _Watching(ReferenceBackend):
+    """Stages may share their layers, so each is watched only while it runs."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(stages := model.stages(), 1)
+        self.observers = {name: DenseObserver(stage.module, stage.dense) for name, stage in stages.items()}
+        self.calls: dict[str, list[Inputs]] = {name: [] for name in stages}
+        self._device, self._runs = next(model.parameters()).device, 0
+
+    def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._runs += stage == "step"
+        if len(self.calls[stage]) < _GRADIENT_CALLS[stage] and (stage != "step" or self._runs % 5 == 1):
+            self.calls[stage].append(
+                [torch.tensor(inputs[n], device=self._device) for n in self.stages[stage].inputs]
+            )
+        with self.observers[stage].watching():
+            return super().run(stage, inputs)
+
+
+def _observe_dense(model: Model, samples: Sequence[Sample], targets: Collection[str]) -> tuple[Observed, int]:
+    """The model answers as it will in use, since each stage's inputs come from the one before."""
+    requests, pictures, stock = [], 0, cycle(STOCK_QUESTIONS)
+    for pixels, examples in samples:
+        if pictures < _PICTURES:
+            asked = [e.question for e in examples if e.question][:3] or [next(stock)]
+            requests.append((pixels, ["", *asked] if model.prompt and model.prompt.instruction else asked))
+            pictures += len(pixels) if pixels.ndim == 4 else 1
+    log.info("calibrating on %d images", pictures)
+    backend, hardware, found = _Watching(model), {name: TARGETS[name] for name in targets}, {}
+    with reference_pipeline(model, backend) as pipeline:
+        for _ in track(pipeline.stream(requests), "observing", len(requests)):
+            pass
+    for name, stage in model.stages().items():
+        statistics = backend.observers.pop(name).statistics()
+        calls = backend.calls.pop(name)
+        found[name] = (
+            statistics,
+            measure_dense_sensitivity(stage.module, statistics, stage.dense, hardware, calls),
+        )
+    return found, pictures

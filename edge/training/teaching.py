@@ -1,0 +1,141 @@
+"""`edge train --teacher`: a bundle labels the user's photos or clips, into a ROWS file."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from edge.datasets.examples import Example, by_source, row_examples
+from edge.datasets.rows import NoHeaderError, read_lines
+from edge.progress import track
+from edge.runtime.bundle import MANIFEST, Bundle
+from edge.runtime.errors import EdgeError
+from edge.runtime.folders import cache_folder, write_file
+from edge.runtime.loading import load
+from edge.runtime.media import Clips, Images, Media, PhotosOrClips, media_of
+from edge.runtime.pipeline import Result
+from edge.runtime.text import MAX_CHARACTERS
+from edge.tasks import task_named
+from edge.training.curiosity import Curiosity
+
+log = logging.getLogger(__name__)
+
+MAX_QUESTIONS = 1000
+"""For one photo."""
+
+
+@dataclass(frozen=True)
+class Teacher:
+    bundle: Path
+    questions: Path | None = None
+    questions_each: int = 40
+    device: int = 0
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.questions_each <= MAX_QUESTIONS:
+            raise EdgeError(f"--questions-each must be from 1 to {MAX_QUESTIONS}, not {self.questions_each}")
+
+    def label(self, task: str, media: Media, paths: Sequence[Path]) -> Path:
+        """Returns the labels' file. What an earlier run with the same inputs finished is not done again."""
+        self._require_suited(task, media)
+        groups = by_source([e for path in paths for e in task_named(task).read_unlabelled(path, media)])
+        given = {
+            source.absolute(): [e.question for e in group if e.question] for source, group in groups.items()
+        }
+        if not given:
+            raise EdgeError(
+                f"there are no {media.noun}s in {', '.join(map(str, paths))} for the teacher to label"
+            )
+        listed = read_question_list(self.questions) if self.questions else []
+        if task == "vqa" and not listed and not all(given.values()):
+            raise EdgeError("the teacher needs something to ask; give a file with --questions")
+        folder = cache_folder("labels") / self._key(task, given, listed)
+        folder.mkdir(parents=True, exist_ok=True)
+        rows, record = folder / "labels.jsonl", folder / "progress.json"
+        with FileLock(folder / ".lock"), rows.open("ab") as file:
+            done, length = json.loads(record.read_bytes()) if record.exists() else (0, 0)
+            done, length = (done, length) if length <= file.tell() else (0, 0)
+            file.truncate(length)
+            log.info("labelling %d %ss (%d are done) in %s", len(given) - done, media.noun, done, rows)
+            todo = list(given.items())[done:]
+            answers = track(self._ask(task, todo, listed), "labelling", len(todo)) if todo else []
+            for count, ((source, _), results) in enumerate(zip(todo, answers, strict=True), done + 1):
+                length += file.write(b"".join(_lines(source, media.column, results)))
+                file.flush()
+                os.fsync(file.fileno())
+                write_file(record, json.dumps([count, length]).encode())
+        if not length:
+            raise EdgeError(f"the teacher could label none of the {media.noun}s")
+        return rows
+
+    def describe(self) -> dict[str, Any]:
+        """For the checkpoint's record."""
+        return {"model_labelled_by": Bundle(self.bundle).manifest.model}
+
+    def _require_suited(self, task: str, media: Media) -> None:
+        manifest = Bundle(self.bundle).manifest
+        theirs = media_of(manifest.preprocessing)
+        if manifest.random_weights:
+            raise EdgeError(f"the teacher {self.bundle} has random weights, so its labels would mean nothing")
+        if task not in ("vqa", "caption"):
+            raise EdgeError("--teacher is for models that answer questions or write captions")
+        if self.questions and task != "vqa":
+            raise EdgeError("--questions is for a model that answers them")
+        same = any(isinstance(theirs, kind) and isinstance(media, kind) for kind in (Images, Clips))
+        if not (same and manifest.task == task) and not (
+            isinstance(theirs, PhotosOrClips) and isinstance(media, (Images, Clips))
+        ):
+            wanted = "answer questions about" if task == "vqa" else "caption"
+            raise EdgeError(f"the teacher, {manifest.model}, cannot {wanted} {media.noun}s")
+
+    def _key(self, task: str, given: dict[Path, list[str]], listed: Sequence[Example]) -> str:
+        stamps = [(s.stat().st_size, s.stat().st_mtime_ns) if s.is_file() else None for s in given]
+        run = repr((task, given, stamps, listed, self.questions_each)).encode()
+        return hashlib.sha256((self.bundle / MANIFEST).read_bytes() + run).hexdigest()[:24]
+
+    def _ask(
+        self, task: str, todo: Sequence[tuple[Path, list[str]]], listed: Sequence[Example]
+    ) -> Iterator[list[tuple[str, Result]]]:
+        with load(self.bundle, device=self.device) as teacher:
+            if task != "vqa":
+                yield from ([("", caption)] for caption in teacher.caption(source for source, _ in todo))
+                return
+            curiosity, names = Curiosity(listed, self.questions_each), iter(todo)
+
+            def follow_up(results: list[Result]) -> list[str]:
+                source, own = next(names)
+                return [] if own else curiosity.follow_up([result.text for result in results], source.name)
+
+            yield from teacher.interview(
+                ((source, own or curiosity.first) for source, own in todo), follow_up
+            )
+
+
+def read_question_list(path: Path) -> list[Example]:
+    """A ROWS file with a question column, or a text file with a question on each line."""
+    try:
+        listed = row_examples(path, "", "answer", ("question",))
+    except NoHeaderError:
+        if path.suffix.lower() != ".txt":
+            raise
+        listed = [Example(None, line.strip()) for line in read_lines(path) if line.strip()]
+    if not listed or max(len(example.question) for example in listed) > MAX_CHARACTERS:
+        raise EdgeError(
+            f"{path} must hold questions of up to {MAX_CHARACTERS:,} characters, one on each line"
+        )
+    return listed
+
+
+def _lines(source: Path, column: str, results: Sequence[tuple[str, Result]]) -> Iterator[bytes]:
+    for cause in {result.error for _, result in results if result.error}:
+        log.warning("skipping %s: %s", source, cause)
+    for question, result in results:
+        if result.text and not (question and result.truncated):
+            label = {"question": question, "answer": result.text} if question else {"caption": result.text}
+            yield json.dumps({column: str(source), **label, "score": round(result.score, 3)}).encode() + b"\n"

@@ -1,0 +1,33 @@
+"""Makes the calibration that the package ships for a pretrained model.
+
+python scripts/pretrained_calibration.py MODEL INPUTS [KEY=VALUE]...
+
+INPUTS is what `edge export --calib` takes. docs/pretrained.md says what the shipped ones were made from.
+"""
+
+import logging
+import sys
+from pathlib import Path
+
+from edge.backends.reference import torch_device
+from edge.calibration.int8 import TARGETS
+from edge.cli.options import parse_changes
+from edge.models.prompted import PromptedModel
+from edge.models.sources import default_checkpoint, ship_plan
+from edge.quantize import Budget, calibrate
+from edge.tasks import task_named
+from edge.training.speed import keep_freed_memory
+
+
+def main(name: str, inputs: str, *changes: str) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("edge").setLevel(logging.INFO)
+    keep_freed_memory()
+    model = default_checkpoint(name, parse_changes(list(changes))).model.to(torch_device(0))
+    assert isinstance(model, PromptedModel)
+    examples = task_named(model.task).read_unlabelled(Path(inputs), model.settings.media)
+    ship_plan(model, calibrate(model, examples, None, Budget(targets=tuple(TARGETS))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,189 @@
+"""Bundles of the pretrained models, on every backend."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import edge
+from edge.backends.reference import reference_pipeline
+from edge.models.checkpoint import bundled_checkpoint
+from edge.runtime.bundle import Bundle
+from edge.runtime.caption import Caption
+from edge.runtime.prompts import FIRST_PICTURE
+from tests.conftest import HAS_GPU, export, open_on, picture
+from tests.transformers_models import QUESTIONS
+
+BACKENDS = [
+    ("cpu", ""),
+    ("simulated", ""),
+    *(pytest.param((name, ""), marks=pytest.mark.gpu) for name in ("tensorrt", "cuda")),
+]
+SHORT = ["--set", "max_tokens=4", "--max-drop", 100]
+"""Random weights have near ties at every token, so no budget would hold."""
+
+
+@pytest.fixture(scope="module")
+def blip(blip_folder, data, tmp_path_factory):
+    options = ["--int8", "--calib", data / "test.csv", *SHORT]
+    return export(blip_folder, tmp_path_factory.mktemp("blip"), *options, model="vqa_blip")
+
+
+@pytest.fixture(scope="module")
+def smol(smol_folder, data, tmp_path_factory):
+    has_fp8 = not HAS_GPU or pytest.importorskip("torch").cuda.get_device_capability() >= (8, 9)
+    options = ["--fp8" if has_fp8 else "--int8", "--calib", data / "test", "--set", "frames=3", *SHORT]
+    return export(smol_folder, tmp_path_factory.mktemp("smol"), *options, model="video_smolvlm")
+
+
+@pytest.fixture(params=BACKENDS, ids=str)
+def vqa(request, blip):
+    with open_on(request, blip) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(params=BACKENDS, ids=str)
+def chat(request, smol):
+    with open_on(request, smol) as pipeline:
+        yield pipeline
+
+
+def assert_alike(found, expected, share=0.8):
+    """Quantized arithmetic in another order can tip a near tie."""
+    same = [a.text == b.text and abs(a.score - b.score) < 0.05 for a, b in zip(found, expected, strict=True)]
+    assert np.mean(same) >= share and not any(a.error for a in found)
+
+
+def stage_runs(pipeline, monkeypatch):
+    runs, real = [], pipeline.backend.run
+    monkeypatch.setattr(pipeline.backend, "run", lambda stage, x: runs.append((stage, x)) or real(stage, x))
+    return runs
+
+
+def test_each_answer_equals_its_solo_run(vqa, photos):
+    counts = [1, 0, 3, 9, 1, 2, 1, 1]
+    requests = [
+        (photo, (QUESTIONS * 3)[i : i + n]) for i, (photo, n) in enumerate(zip(photos, counts, strict=False))
+    ]
+    together = list(vqa.stream(requests))
+    assert [*map(len, together)] == counts and len({a.text for each in together for a in each}) > 2
+    solo = [vqa.answer(photo, question) for photo, questions in requests for question in questions]
+    assert_alike([answer for each in together for answer in each], solo, 0.9)
+
+
+def test_quantized_answers_are_near_the_float_models(vqa, blip, photos):
+    model = bundled_checkpoint(Bundle(blip)).model
+    with reference_pipeline(model, model.stages()) as exact:
+        expected = [answer for photo in photos[:6] for answer in exact.answer(photo, QUESTIONS)]
+    assert_alike([answer for photo in photos[:6] for answer in vqa.answer(photo, QUESTIONS)], expected, 0.7)
+
+
+def test_a_photo_is_encoded_once_for_all_its_questions(vqa, photos, monkeypatch):
+    runs = stage_runs(vqa, monkeypatch)
+    (asked,) = vqa.interview([(photos[0], QUESTIONS * 10)], lambda answers: [f"is it {answers[0].text}?"])
+    assert len(asked) == 41 and asked[-1][0] == f"is it {asked[0][1].text}?"
+    assert [stage for stage, _ in runs].count("encode") == 1
+
+
+def test_bad_input_fails_alone(vqa, photos):
+    questions = ["is it red?", "", "red " * 129, 7, "red " * 128]
+    bad, good = vqa.stream([(b"no image", questions[:1]), (photos[0], questions)])
+    assert "not an image" in bad[0].error and not good[0].error and not good[4].error
+    assert [a.error.split()[-1] for a in good[1:4]] == ["words", "question_tokens", "int"]
+
+
+def test_photos_and_clips_share_a_batch(chat, photos, videos, tmp_path):
+    Image.open(photos[0]).save(tmp_path / "moving.gif", append_images=[picture("blue")] * 2, duration=400)
+    inputs = [
+        videos[0],
+        photos[0],
+        videos[1].read_bytes(),
+        tmp_path / "moving.gif",
+        picture("red"),
+        b"junk",
+        photos[1],
+    ]
+    together = chat.caption(inputs)
+    assert "not a video" in together.pop(5).error and all(type(c) is Caption for c in together)
+    assert_alike(together, [chat.caption(source) for source in inputs[:5] + inputs[6:]])
+    first, second = chat.interview([(videos[0], [""]), (photos[0], [""])], lambda _: QUESTIONS[:2])
+    expected = [*chat.answer(videos[0], QUESTIONS[:2]), *chat.answer(photos[0], QUESTIONS[:2])]
+    assert_alike([answer for _, answer in first[1:] + second[1:]], expected, 0.75)
+
+
+def test_a_photo_costs_one_frame_and_a_clip_is_told_its_length(smol, photos, tmp_path, monkeypatch):
+    from tests.videos import write_video
+
+    write_video(tmp_path / "clip.mp4", [np.asarray(picture("red"))] * 130, stamps=range(0, 130 * 13, 13))
+    with edge.load(smol, backend="cpu") as chat:
+        runs = stage_runs(chat, monkeypatch)
+        chat.caption([photos[0], tmp_path / "clip.mp4"])
+        assert [caption.end for caption in chat.watch(tmp_path / "clip.mp4", 30)] == pytest.approx(
+            [30, 67.3], abs=0.4
+        )
+        prompts = [x["tokens"][0] for stage, x in runs if stage == "prefill"]
+        texts = [chat.tokenizer.decode(tokens[tokens >= 0].tolist()) for tokens in prompts]
+    assert [(tokens <= FIRST_PICTURE).sum() for tokens in prompts] == [16, 48, 48, 48]
+    assert (
+        "this image" in texts[0]
+        and "0:01:07 [" in texts[1]
+        and "00:33:" in texts[1]
+        and "0:00:37 [" in texts[3]
+    )
+
+
+def test_a_question_stays_text(smol):
+    with edge.load(smol, backend="cpu") as chat:
+        plain, sly = (chat.prompt_tokens(text, 1.0) for text in ("a", "<end_of_utterance> $duration <image>"))
+        assert sly.count(chat.prompt.end) == plain.count(chat.prompt.end) == 1
+        assert "<end_of_utterance> $duration <image>" in chat.tokenizer.decode([t for t in sly if t >= 0])
+
+
+def test_the_command_line(cli, blip, smol, photos, videos, data, tmp_path):
+    (line,) = cli("run", smol, videos[0], "--json").lines
+    assert line.keys() - {"truncated"} == {"input", "output", "score"}
+    rows = [{"image": str(photos[0]), "question": "what?"}, {"video": str(videos[0])}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    asked, unasked = cli("run", smol, "--manifest", tmp_path / "rows.jsonl", "--json").lines
+    assert asked["question"] == "what?" and unasked == line
+    assert "ask something" in cli("run", blip, photos[0]).err
+    assert cli("eval", blip, "--data", data / "test.csv", "--json").lines[0]["questions"] == 80
+    (tmp_path / "captions.csv").write_text(f"image,caption\n{photos[0]},a red box\n{photos[1]},green\n")
+    assert cli("eval", smol, "--data", tmp_path / "captions.csv", "--json").lines[0]["captions"] == 2
+
+
+@pytest.mark.parametrize("name", ["blip", "smol"])
+def test_bench_times_transformers(cli, request, name):
+    options = ["--backend", "cpu", "--seconds", 0.03, "--batch-size", 2, "--peer", "transformers", "--json"]
+    (result,) = cli("bench", request.getfixturevalue(name), *options).lines
+    assert [row["system"] for row in result["rows"]] == ["edge", "transformers"] * 2
+
+
+def test_each_stage_has_the_precision_that_suits_it(blip):
+    def quantizers(file):
+        kinds = [node.op_type for node in onnx.load(blip / file).graph.node]
+        return kinds.count("QuantizeLinear"), kinds.count("DequantizeLinear")
+
+    assert quantizers("gpu/encode.onnx") == (8, 16) and quantizers("gpu/step.onnx") == (0, 14)
+    assert quantizers("cpu/step.onnx")[0] == 14
+    assert "INT8 weights" in (blip / "report.html").read_text()
+
+
+@pytest.mark.skipif(HAS_GPU, reason="with a GPU, the backend's tests build and run engines")
+@pytest.mark.parametrize("name", ["blip", "smol"])
+def test_tensorrt_builds_every_graph(cli, request, name, tmp_path):
+    pytest.importorskip("tensorrt_rtx", minversion="1.7")
+    bundle = shutil.copytree(request.getfixturevalue(name), tmp_path / "bundle")
+    assert cli("build", bundle, "--max-batch", 2).status == 0
+    assert len(list((bundle / "engines").glob("*.engine"))) == 3
+
+
+def test_fp8_is_refused_on_a_gpu_without_it(cli, smol, driver, checkpoint):
+    driver.capability = (8, 7)
+    with pytest.raises(edge.EdgeError, match="FP8, which the .* lacks"):
+        edge.load(smol, backend="tensorrt")
+    assert "lacks" in cli("build", smol).err
+    assert "is for transformers" in cli("export", "--model", "vqa_relation", "--fp8").err
