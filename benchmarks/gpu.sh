@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Checks and times the GPU paths, with no network and no data. Logs and JSON go to $OUT (default: results).
 # Usage: benchmarks/gpu.sh [tests] [cuda] [pruned] [tensorrt] [video-cuda] [video-tensorrt] [kernels] [sanitize]
-# By default it takes every step. `pruned` comes after `cuda`. The tests and the video steps need PyAV.
+#   [blip-int8] [blip-fp8] [blip-tensorrt] [smolvlm-int8] [smolvlm-fp8] [smolvlm-tensorrt]
+# By default it takes every step. `pruned` comes after `cuda`. The tests and the steps on clips need PyAV.
 # Compiled kernels are cached, so a machine with a time limit can take one step a call.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -11,7 +12,7 @@ mkdir -p "$out"
 bench() { # MODEL NAME BACKEND [EXPORT OPTION]...
   local bundle=$bundles/$1-$2
   [ -d "$bundle" ] || python -m edge.export --model "$1" --random-weights --target gpu --out "$bundle" "${@:4}"
-  python -m edge bench "$bundle" --baseline "${baseline:-$bundle}" --backend "$3" --json | tee "$out/$1-$2-$3.json"
+  python -m edge bench "$bundle" --baseline "${baseline:-$bundle}" --backend "$3" ${sizes:-} --json | tee "$out/$1-$2-$3.json"
 }
 
 starter_plan() {
@@ -25,7 +26,8 @@ sanitize() { # TOOL
 }
 
 python -m edge.cpp_ext build || status=1
-for step in ${*:-tests cuda pruned tensorrt video-cuda video-tensorrt kernels sanitize}; do
+all=(tests cuda pruned tensorrt video-{cuda,tensorrt} {blip,smolvlm}-{int8,fp8,tensorrt} kernels sanitize)
+for step in ${*:-${all[*]}}; do
   case $step in
     tests) python -m pytest -m gpu --tb=short ;;
     cuda) bench vqa_relation int8 cuda --int8 ;;
@@ -33,6 +35,10 @@ for step in ${*:-tests cuda pruned tensorrt video-cuda video-tensorrt kernels sa
     tensorrt) bench vqa_relation fp16 tensorrt && bench vqa_relation int8 tensorrt --int8 ;;
     video-cuda) bench video_deliberation int8 cuda --int8 ;;
     video-tensorrt) bench video_deliberation fp16 tensorrt ;;
+    blip-tensorrt) sizes="--batch-size 1 --batch-size 64" bench vqa_blip int8 tensorrt --int8 ;;
+    blip-*8) sizes="--batch-size 1 --batch-size 64" bench vqa_blip "${step#*-}" cuda "--${step#*-}" ;;
+    smolvlm-tensorrt) bench video_smolvlm int8 tensorrt --int8 ;;
+    smolvlm-*8) bench video_smolvlm "${step#*-}" cuda "--${step#*-}" ;;
     kernels) python -m benchmarks.kernels ;;
     sanitize) sanitize memcheck && sanitize racecheck ;;
     *) echo "unknown step: $step" && false ;;

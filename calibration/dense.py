@@ -99,6 +99,9 @@ class QuantizedDense(nn.Module):
             y = product(rows / peak, None) * peak + self.bias
         return y.to(self.dtype).reshape(*x.shape[:-1], len(self.bias))
 
+    def extra_repr(self) -> str:
+        return f"per_token={self.per_token}, weights_only={self.weights_only}"
+
     def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         """FP32 `rows`, quantized unless only the weights are, times the weights."""
         if bias is not None and not bias.is_floating_point():

@@ -7,11 +7,10 @@ from functools import partial
 
 import onnx
 import torch
-from onnx import helper
 from torch import Tensor, nn
 
 from edge.cpp_ext.modules import KernelModule, kernel_modules
-from edge.export.graphs import to_onnx
+from edge.export.graphs import as_function, to_onnx
 from edge.models.base import Stage
 
 DOMAIN = "edge"
@@ -83,9 +82,4 @@ def _row_shapes(tensors: tuple[Tensor, ...]) -> Shapes:
 def _function(name: str, call: Call) -> onnx.FunctionProto:
     inputs = {f"input_{index}": tensor.contiguous() for index, tensor in enumerate(call.inputs)}
     body = to_onnx(Stage(call.module, lambda _: inputs, ("result",)))
-    constants = [
-        helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in body.graph.initializer
-    ]
-    return helper.make_function(
-        DOMAIN, name, list(inputs), ["result"], [*constants, *body.graph.node], body.opset_import
-    )
+    return as_function(DOMAIN, name, body)

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnxscript import opset20
+from onnx import helper, inliner
+from onnxscript import opset20, optimizer
 
+from edge.export import blocks
 from edge.models.base import Stage
 from edge.models.lowering import run_stage
 from edge.runtime.backends.cpu import open_session
@@ -42,27 +44,56 @@ def to_onnx(stage: Stage) -> onnx.ModelProto:
     for name, tensor in example.items():
         axes = {0: f"{name}_rows" if name in stage.own_rows else "batch"}
         rows[tensor] = axes | ({1 + stage.open[name][0]: stage.open[name][1]} if name in stage.open else {})
-    with _quiet():
-        program = torch.onnx.export(
-            stage.module,
-            tuple(example.values()),
-            input_names=list(example),
-            output_names=list(stage.outputs),
-            dynamic_shapes=tuple(rows.dynamic_shapes(stage.module, tuple(example.values())).values()),
-            opset_version=OPSET,
-            custom_translation_table={
-                torch.ops.edge.quantize.default: _quantize,
-                torch.ops.edge.dequantize.default: _dequantize,
-            },
-            dynamo=True,
-            verbose=False,
+    inputs = tuple(example.values())
+    shapes = tuple(rows.dynamic_shapes(stage.module, inputs).values())
+    with blocks.standing_in(stage.module) as bodies:
+        graph = _trace(
+            stage.module, inputs, shapes, input_names=list(example), output_names=list(stage.outputs)
         )
-    assert program is not None
-    graph = simplify(program.model_proto) if (simplify := _simplifier()) else program.model_proto
+    for name, body in bodies.items():
+        varying = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in body.open_axes)
+        graph.functions.append(
+            as_function(blocks.DOMAIN, name, _trace(body.module, tuple(body.inputs), (varying,)))
+        )
+    if bodies:
+        graph = inliner.inline_local_functions(graph)
+        optimizer.remove_unused_nodes(graph)
+        graph.opset_import.remove(
+            next(entry for entry in graph.opset_import if entry.domain == blocks.DOMAIN)
+        )
+    graph = simplify(graph) if (simplify := _simplifier()) else graph
     if fixed := [value.name for value in graph.graph.input if value.type.tensor_type.shape.dim[0].dim_value]:
         raise EdgeError(f"the model's code fixes the batch size of {fixed[0]}; use x.shape[0], not len(x)")
     _strip_metadata(graph)
     return graph
+
+
+def as_function(domain: str, name: str, body: onnx.ModelProto) -> onnx.FunctionProto:
+    graph = body.graph
+    constants = [
+        helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in graph.initializer
+    ]
+    inputs, outputs = ([value.name for value in side] for side in (graph.input, graph.output))
+    return helper.make_function(domain, name, inputs, outputs, [*constants, *graph.node], body.opset_import)
+
+
+def _trace(
+    module: torch.nn.Module, inputs: tuple[Any, ...], shapes: tuple[Any, ...], **names: Any
+) -> onnx.ModelProto:
+    table: Any = {torch.ops.edge.quantize.default: _quantize, torch.ops.edge.dequantize.default: _dequantize}
+    with _quiet():
+        program = torch.onnx.export(
+            module,
+            inputs,
+            **names,
+            dynamic_shapes=shapes,
+            opset_version=OPSET,
+            custom_translation_table=table,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    return program.model_proto
 
 
 def check_parity(

@@ -10,6 +10,7 @@ import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -54,10 +55,12 @@ def search(
     return backend.fetch(outputs["next_tokens"])[:, 0], backend.fetch(outputs["next_scores"])[:, 0]
 
 
-def read_tokens(kind: type[Kind], tokenizer: Tokenizer, tokens: list[int], score: float, end: int) -> Kind:
+def read_tokens(
+    kind: type[Kind], tokenizer: Tokenizer, tokens: list[int], score: float, end: int | None
+) -> Kind:
     if not math.isfinite(score):
         return kind.failed(NOT_FINITE)
-    words = tokens[: tokens.index(end)] if end in tokens else tokens
+    words = list(takewhile(lambda token: token != end, tokens))
     likelihood = math.exp(score / min(len(words) + 1, len(tokens)))
     return kind(tokenizer.decode(words).strip(), likelihood, truncated=end not in tokens)
 

@@ -118,7 +118,10 @@ class PhotosOrClips(Clips):
             return source
         if is_photo(source) if isinstance(source, ENCODED) else len(getattr(source, "shape", ())) < 4:
             return model_pixels(source, self.size, self.filter)[None]
-        return Timed.of(*_clip(source, self.frames, self.size, threads, self.filter))
+        try:
+            return Timed.of(*_clip(source, self.frames, self.size, threads, self.filter))
+        except InputError as error:
+            raise InputError(str(error).replace("not a video", "not an image or a video")) from error
 
 
 @dataclass(frozen=True)

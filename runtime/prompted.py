@@ -73,7 +73,9 @@ class PromptedPipeline(AskedPipeline[Any], Captioner):
             written |= {place: (ids, score) for place, ids, score in results if place}
         return [[written[row, column] for column in range(len(each))] for row, each in enumerate(prompts)]
 
-    def _calls(self, prompts: Sequence[Sequence[list[int]]]) -> Iterator[tuple[slice, list[Place | None]]]:
+    def _calls(
+        self, prompts: Sequence[Sequence[list[int]]]
+    ) -> Iterator[tuple[slice, Sequence[Place | None]]]:
         """For each call of `prefill`, its pictures and its prompts. None fills a group that is short."""
         order = [sorted(range(len(each)), key=[*map(len, each)].__getitem__) for each in prompts]
         if self.backend.device is None:

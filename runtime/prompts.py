@@ -13,7 +13,7 @@ PADDING, FIRST_PICTURE = -1, -2
 """In a prompt, the pictures' own tokens count down from `FIRST_PICTURE`."""
 PICTURE = None
 Piece = int | str | None
-"""A token, a text, or the next picture. Texts may hold `$question`, `$duration` and, for frame N, `$timeN`."""
+"""A token, a text, or the next picture. Texts may hold `$question`, `$duration` and frame N's `$timeN`."""
 
 
 @dataclass(frozen=True)

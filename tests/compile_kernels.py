@@ -1,4 +1,4 @@
-"""Compiles the kernels at ResNet-50's shapes for a GPU that need not be here, and checks the machine code.
+"""Compiles the kernels at real shapes for a GPU that need not be here, and checks the machine code.
 
 python -m tests.compile_kernels 90
 """
@@ -18,6 +18,7 @@ from edge.backends.ops import SMALL_TILE, TILES
 NAMES = ("H", "OH", "C", "N", "KH", "STRIDE", "PAD", "SKIP", "BK")
 STEM, EXPAND = (115, 112, 16, 64, 4, 1, 0, False, 64), (56, 56, 64, 256, 1, 1, 0, True, 64)
 SPATIAL = (28, 14, 256, 256, 3, 2, 1, False, 128)
+DENSE, STEP = (1, 1, 768, 3072, 1, 1, 0, False, 128), (1, 1, 576, 960, 1, 1, 0, False, 64)
 
 
 def compile_kernel(kernel, types, constants, **options):
@@ -41,11 +42,18 @@ def compile_kernel(kernel, types, constants, **options):
     return compiled.asm["ptx"], stack
 
 
-def check_conv(shape, tile, element="i8"):
+def check_conv(shape, tile, element="i8", weight=None):
     sizes = dict(zip(NAMES, shape, strict=True)) | tile.kwargs
     sizes |= {"W": sizes["H"], "OW": sizes["OH"], "KW": sizes["KH"], "DILATION": 1, "RELU": True}
     types = dict.fromkeys(("x", "weight", "skip"), f"*{element}")
-    types |= {"scale": "*fp32", "bias": "*fp32", "out": "*i8", "rows": "i32", "skip_scale": "fp32"}
+    types |= {
+        "weight": f"*{weight or element}",
+        "scale": "*fp32",
+        "bias": "*fp32",
+        "out": "*i8",
+        "rows": "i32",
+        "skip_scale": "fp32",
+    }
     ptx, stack = compile_kernel(
         conv_kernel, types, sizes, num_warps=tile.num_warps, num_stages=tile.num_stages
     )
@@ -60,6 +68,8 @@ def check_conv(shape, tile, element="i8"):
 if __name__ == "__main__":
     check_conv(STEM, TILES[0])
     check_conv(EXPAND, TILES[3], "fp16")
+    check_conv(DENSE, TILES[3])
+    check_conv(STEP, SMALL_TILE, "fp16", "i8")
     for candidate in (SMALL_TILE, *TILES):
         check_conv(EXPAND, candidate)
         check_conv(SPATIAL, candidate)

@@ -1,21 +1,27 @@
 """Bundles of the pretrained models, on every backend."""
 
+import copy
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
 
 import edge
 from edge.backends.reference import reference_pipeline
+from edge.models.base import as_tuple
 from edge.models.checkpoint import bundled_checkpoint
+from edge.models.lowering import lower_stages, target_of
 from edge.runtime.bundle import Bundle
 from edge.runtime.caption import Caption
 from edge.runtime.prompts import FIRST_PICTURE
 from tests.conftest import HAS_GPU, export, open_on, picture
 from tests.transformers_models import QUESTIONS
+from tests.videos import write_video
 
 BACKENDS = [
     ("cpu", ""),
@@ -34,7 +40,7 @@ def blip(blip_folder, data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smol(smol_folder, data, tmp_path_factory):
-    has_fp8 = not HAS_GPU or pytest.importorskip("torch").cuda.get_device_capability() >= (8, 9)
+    has_fp8 = not HAS_GPU or torch.cuda.get_device_capability() >= (8, 9)
     options = ["--fp8" if has_fp8 else "--int8", "--calib", data / "test", "--set", "frames=3", *SHORT]
     return export(smol_folder, tmp_path_factory.mktemp("smol"), *options, model="video_smolvlm")
 
@@ -107,7 +113,7 @@ def test_photos_and_clips_share_a_batch(chat, photos, videos, tmp_path):
         photos[1],
     ]
     together = chat.caption(inputs)
-    assert "not a video" in together.pop(5).error and all(type(c) is Caption for c in together)
+    assert "not an image or a video" in together.pop(5).error and all(type(c) is Caption for c in together)
     assert_alike(together, [chat.caption(source) for source in inputs[:5] + inputs[6:]])
     first, second = chat.interview([(videos[0], [""]), (photos[0], [""])], lambda _: QUESTIONS[:2])
     expected = [*chat.answer(videos[0], QUESTIONS[:2]), *chat.answer(photos[0], QUESTIONS[:2])]
@@ -115,8 +121,6 @@ def test_photos_and_clips_share_a_batch(chat, photos, videos, tmp_path):
 
 
 def test_a_photo_costs_one_frame_and_a_clip_is_told_its_length(smol, photos, tmp_path, monkeypatch):
-    from tests.videos import write_video
-
     write_video(tmp_path / "clip.mp4", [np.asarray(picture("red"))] * 130, stamps=range(0, 130 * 13, 13))
     with edge.load(smol, backend="cpu") as chat:
         runs = stage_runs(chat, monkeypatch)
@@ -133,6 +137,12 @@ def test_a_photo_costs_one_frame_and_a_clip_is_told_its_length(smol, photos, tmp
         and "00:33:" in texts[1]
         and "0:00:37 [" in texts[3]
     )
+
+
+def test_a_phones_heic_photo_is_not_taken_for_a_clip(smol, tmp_path):
+    write_video(tmp_path / "photo.mp4", [np.asarray(picture("red"))], muxing={"brand": "heic"})
+    with edge.load(smol, backend="cpu") as chat, pytest.raises(edge.InputError, match="HEIC"):
+        chat.caption(tmp_path / "photo.mp4")
 
 
 def test_a_question_stays_text(smol):
@@ -181,9 +191,35 @@ def test_tensorrt_builds_every_graph(cli, request, name, tmp_path):
     assert len(list((bundle / "engines").glob("*.engine"))) == 3
 
 
+@pytest.mark.parametrize("name", ["blip", "smol"])
+def test_the_cuda_backend_compiles_each_stage_whole(request, name, monkeypatch):
+    """Without a GPU, this stops at the graph that Inductor would be given. It must serve every length."""
+    pytest.importorskip("triton")
+    from edge.backends.cuda import CompiledStage
+    from edge.backends.dense_layers import use_dense_kernels
+
+    bundle, device = Bundle(request.getfixturevalue(name)), "cuda" if HAS_GPU else "cpu"
+    saved, backend = bundled_checkpoint(bundle), "inductor" if HAS_GPU else "eager"
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    torch._dynamo.reset()
+    for key, stage in lower_stages(saved.model, target_of(bundle.manifest, "gpu"), saved.plan).items():
+        module, specs = (
+            use_dense_kernels(copy.deepcopy(stage.module)),
+            bundle.variant("gpu").stages[key].inputs,
+        )
+        compiled = CompiledStage(module.to(device), 8, specs.values())
+        for rows in (2, 3):
+            inputs = list(stage.example(rows).values())
+            expected = as_tuple(stage.module(*inputs))
+            found = [torch.zeros_like(y, device=device) for y in expected]
+            with torch.compiler.set_stance("default" if rows == 2 else "fail_on_recompile"):
+                compiled([x.to(device) for x in inputs], found, kernels=False)
+            assert (found[-1].cpu() - expected[-1]).float().norm() < 0.1 * expected[-1].float().norm()
+
+
 def test_fp8_is_refused_on_a_gpu_without_it(cli, smol, driver, checkpoint):
     driver.capability = (8, 7)
-    with pytest.raises(edge.EdgeError, match="FP8, which the .* lacks"):
+    with pytest.raises(edge.EdgeError, match="FP8, which the Simulated GPU lacks"):
         edge.load(smol, backend="tensorrt")
     assert "lacks" in cli("build", smol).err
     assert "is for transformers" in cli("export", "--model", "vqa_relation", "--fp8").err

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,26 +16,26 @@ from edge.models.lowering import lower_stages, target_of
 from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import Buffers, GraphBackend, default_batch_size
 from edge.runtime.backends.racing import Replay, time_both
-from edge.runtime.bundle import Bundle
+from edge.runtime.bundle import Bundle, TensorSpec
 from edge.runtime.errors import EdgeError, UnavailableError
 
 log = logging.getLogger(__name__)
 
 
 class CompiledStage:
-    """A stage that writes into given tensors. Each of its forms is compiled three times at most."""
+    """A stage that writes into given tensors. It is compiled for 1 row, a full batch, and the rest."""
 
-    def __init__(self, module: nn.Module, batch_size: int, open_axes: Sequence[int | None] = ()) -> None:
+    def __init__(self, module: nn.Module, batch_size: int, inputs: Iterable[TensorSpec] = ()) -> None:
         self._batch_size, self._switches = batch_size, list(kernel_modules(module).values())
-        self._open_axes = open_axes
+        self._open_axes = [spec.open and 1 + spec.open[0] for spec in inputs]
         self._compiled = torch.compile(module, dynamic=False)
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], kernels: bool) -> None:
         for part in self._switches:
             part.use_kernel = kernels
-        if len(inputs[0]) not in (1, self._batch_size):
-            for tensor in inputs:
+        for tensor in inputs:
+            if len(tensor) not in (1, self._batch_size):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         for tensor, axis in zip(inputs, self._open_axes, strict=False):
             if axis:
@@ -72,8 +72,9 @@ class CudaBackend(GraphBackend):
             for plan in [checkpoint.plan, None] if checkpoint.plan and model.prompt else [checkpoint.plan]:
                 for name, stage in lower_stages(model, target, plan).items():
                     module = use_dense_kernels(use_kernels(stage.module)).to(self._device)
-                    axes = [spec.open and 1 + spec.open[0] for spec in self.stages[name].inputs.values()]
-                    self._compiled[name].append(CompiledStage(module, batch_size, axes))
+                    self._compiled[name].append(
+                        CompiledStage(module, batch_size, self.stages[name].inputs.values())
+                    )
         return batch_size
 
     def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:

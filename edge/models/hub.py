@@ -43,7 +43,8 @@ class Saved:
     def __init__(self, source: str, revision: str) -> None:
         self.source, self._revision, self._local = source, revision or "main", Path(source).is_dir()
         try:
-            self._local or validate_repo_id(source)
+            if not self._local:
+                validate_repo_id(source)
         except HFValidationError:
             raise EdgeError(f"{source} is neither a folder nor a name on the hub") from None
         path = self._require("config.json")

@@ -73,8 +73,8 @@ class PromptedSettings(Settings):
                 raise EdgeError(f"the {name} model is over the limit of {_MAX_STAGE_WEIGHTS:,} weights")
 
     def shape(self, tower: str, kind: str) -> Shape:
-        sizes = (getattr(self, f"{tower}_{size}") for size in ("width", "layers", "heads", "inner", "eps"))
-        return Shape(*sizes, kind)  # type: ignore[call-arg]
+        sizes = ("width", "layers", "heads", "inner", "eps")
+        return Shape(**{size: getattr(self, f"{tower}_{size}") for size in sizes}, kind=kind)
 
 
 def tower_settings(tower: str, config: Mapping[str, Any], eps: str = "layer_norm_eps") -> dict[str, Any]:
@@ -142,17 +142,17 @@ class PromptedModel(Model):
     @classmethod
     def published(cls, changes: Mapping[str, str]) -> tuple["PromptedModel", str]:
         """The model that `backbone` names, and where it came from."""
-        asked = cls.defaults.changed({k: v for k, v in changes.items() if k in ("backbone", "revision")})
+        asked: Any = cls.defaults.changed({k: v for k, v in changes.items() if k in ("backbone", "revision")})
         saved = Saved(asked.backbone, asked.revision)
         saved.require_architecture(cls.architecture)
         processing = saved.image_processing()
         try:
-            fixed = cls.read_config(saved) | {"filter": _FILTERS[processing["resample"]]}
+            fixed: dict[str, Any] = cls.read_config(saved) | {"filter": _FILTERS[processing["resample"]]}
             normalize = Normalize(list(processing["image_mean"]), list(processing["image_std"]))
             saved.require(processing, do_normalize=True, do_rescale=True)
             if taken := sorted(fixed.keys() & changes.keys()):
                 raise EdgeError(f"{taken[0]} is fixed by the weights of {saved.source}")
-            most = {"question_tokens": min(cls.defaults.question_tokens, fixed["positions"] - 2)}  # type: ignore[attr-defined]
+            most = {"question_tokens": min(asked.question_tokens, fixed["positions"] - 2)}
             settings = replace(replace(asked, **fixed | most).changed(changes), revision="")
         except (KeyError, TypeError, AttributeError) as error:
             raise EdgeError(f"cannot read the settings of {saved.source}: {one_line(error)}") from error

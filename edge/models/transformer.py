@@ -1,8 +1,9 @@
 """One transformer block, for vision encoders, BERT and Llama alike."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from functools import reduce
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -55,11 +56,9 @@ def attend(query: Tensor, parts: Sequence[Pair], bias: Tensor | None) -> Tensor:
     scores = torch.cat(each, 3) if len(parts) > 1 else each[0]
     if bias is not None:
         scores = scores + (bias.repeat(1, 1, heads // key_heads, 1) if key_heads < heads else bias)
-    weights, start, mixed = scores.softmax(3), 0, None
-    for _, values in parts:
-        share = weights[..., start : start + values.shape[2]] if len(parts) > 1 else weights
-        mixed, start = share @ values if mixed is None else mixed + share @ values, start + values.shape[2]
-    assert mixed is not None
+    weights, ends = scores.softmax(3), pairwise(accumulate((part.shape[3] for part in each), initial=0))
+    shares = [weights[..., start:end] for start, end in ends] if len(parts) > 1 else [weights]
+    mixed = reduce(torch.add, (share @ values for share, (_, values) in zip(shares, parts, strict=True)))
     return mixed.reshape(rows, heads, tokens, width).transpose(1, 2).flatten(2)
 
 
@@ -87,10 +86,9 @@ class Memory(nn.Module):
         self.width = shape.head[1]
         self.layers = nn.ModuleList(Dense(inputs, 2 * shape.width) for _ in range(shape.layers))
 
-    def forward(self, x: Tensor) -> Iterator[Pair]:
-        for layer in self.layers:
-            keys, values = layer(x).chunk(2, 2)
-            yield by_head(keys, self.width), by_head(values, self.width)
+    def forward(self, x: Tensor) -> list[Pair]:
+        halves = (layer(x).chunk(2, 2) for layer in self.layers)
+        return [(by_head(keys, self.width), by_head(values, self.width)) for keys, values in halves]
 
 
 class Block(nn.Module):
@@ -111,20 +109,32 @@ class Block(nn.Module):
         self.up = Dense(width, (2 if llama else 1) * shape.inner, not llama, norm(False))
         self.down, self.done = Dense(shape.inner, width, not llama), norm(True)
 
-    def attend_within(
-        self, x: Tensor, past: Sequence[Pair], bias: Tensor | None, turn: Callable[[Tensor], Tensor] | None
-    ) -> tuple[Tensor, Pair]:
+    def forward(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        past: Sequence[Pair],
+        memory: Pair | None,
+        memory_bias: Tensor | None,
+        waves: Sequence[Tensor],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The next states, and the keys and values of `x`. `waves` are the rotary cosines and sines."""
         query, keys, values = (by_head(y, self.shape.head[1]) for y in self.qkv(x).split(self.parts, 2))
-        if turn:
-            query, keys = turn(query), turn(keys)
-        return self.mixed(x + self.mix(attend(query, [*past, (keys, values)], bias))), (keys, values)
+        if waves:
+            query, keys = (y * waves[0] + torch.cat(y.chunk(2, 3)[::-1], 3) * waves[1] for y in (query, keys))
+        x = self.mixed(x + self.mix(attend(query, [*past, (keys, values)], bias)))
+        return self._think(self._attend_across(x, memory, memory_bias) if memory else x), keys, values
 
-    def attend_across(self, x: Tensor, memory: Pair, bias: Tensor | None) -> Tensor:
+    def output_shapes(self, x: Tensor) -> list[Sequence[int]]:
+        heads, width = self.shape.head
+        return [x.shape, *[(x.shape[0], heads, x.shape[1], width)] * 2]
+
+    def _attend_across(self, x: Tensor, memory: Pair, bias: Tensor | None) -> Tensor:
         """Each row of the memory serves an equal group of the rows of `x`, and is not repeated for them."""
         query = by_head(self.ask(x).reshape(memory[0].shape[0], -1, x.shape[2]), self.shape.head[1])
         return self.gathered(x + self.gather(attend(query, [memory], bias).reshape(x.shape)))
 
-    def think(self, x: Tensor) -> Tensor:
+    def _think(self, x: Tensor) -> Tensor:
         inner, kind = self.up(x), self.shape.kind
         if kind == "llama":
             gate, inner = inner.chunk(2, 2)
@@ -141,17 +151,16 @@ class Tower(nn.ModuleList):
         self,
         x: Tensor,
         bias: Tensor | None = None,
-        pasts: Iterable[Sequence[Pair]] = repeat(()),
-        memories: Iterable[Pair | None] = repeat(None),
+        pasts: Sequence[Sequence[Pair]] = (),
+        memories: Sequence[Pair] = (),
         memory_bias: Tensor | None = None,
-        turn: Callable[[Tensor], Tensor] | None = None,
+        waves: Sequence[Tensor] = (),
     ) -> tuple[Tensor, list[Tensor]]:
         """The last states, and each layer's keys and values in turn. `bias` spans the pasts and then `x`."""
         made: list[Tensor] = []
-        for block, past, memory in zip(self, pasts, memories, strict=False):
-            assert isinstance(block, Block)
-            x, pair = block.attend_within(x, past, bias, turn)
-            x = block.think(block.attend_across(x, memory, memory_bias) if memory else x)
+        for layer, block in enumerate(self):
+            past, memory = pasts[layer] if pasts else (), memories[layer] if memories else None
+            x, *pair = block(x, bias, past, memory, memory_bias, waves)
             made += pair
         return x, made
 

@@ -1,6 +1,5 @@
 """SmolVLM2: SigLIP turns each frame into a few tokens, and a Llama reads them within the prompt."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -127,7 +126,9 @@ class Llama(Decoder):
         x, present = self.words(token), given["present"][:, None, None].expand(-1, -1, token.shape[1], -1)
         seen = torch.cat([present > 0, seen_by_beams(visible)], 3)
         pasts = zip(pairs(given, "asked", self.layers), pairs(given, "said", self.layers), strict=True)
-        x, made = self.tower(x, hiding(seen, x), pasts, turn=_turning(self.waves, seen.int().sum(3) - 1))
+        x, made = self.tower(
+            x, hiding(seen, x), list(pasts), waves=_waves_at(self.waves, seen.int().sum(3) - 1)
+        )
         return x, dict(zip(self.caches, made, strict=True))
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -155,13 +156,11 @@ class Prefill(nn.Module):
         )
         places = torch.arange(tokens.shape[1], device=tokens.device)
         earlier = hiding(places <= places[:, None], x)[None, None]
-        return (tokens != PADDING).int(), *self.tower(x, earlier, turn=_turning(self.waves, places))[1]
+        return (tokens != PADDING).int(), *self.tower(x, earlier, waves=_waves_at(self.waves, places))[1]
 
 
-def _turning(waves: Tensor, places: Tensor) -> Callable[[Tensor], Tensor]:
-    """Rotary position embedding."""
-    cosines, sines = nn.functional.embedding(places, waves).chunk(2, -1)
-    return lambda x: x * cosines + torch.cat(x.chunk(2, 3)[::-1], 3) * sines
+def _waves_at(waves: Tensor, places: Tensor) -> list[Tensor]:
+    return list(nn.functional.embedding(places, waves).chunk(2, -1))
 
 
 def _spelt(number: int) -> str:
@@ -279,7 +278,7 @@ class VideoSmolvlm(PromptedModel):
         def prompt(rows: int) -> Tensors:
             frames = min(rows, settings.frames)
             tokens = example_tokens(self.decoder.words, rows, frames * each + 16)
-            tokens[:, 0] = self.prompt.photo[0]
+            tokens[:, 0] = self.token(self.special_tokens[0])
             tokens[:, 5:-11] = FIRST_PICTURE - torch.arange(frames * each)
             return {"tokens": tokens, "pictures": noise(rows, frames, each, settings.text_width)}
 

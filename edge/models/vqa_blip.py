@@ -29,7 +29,7 @@ _VISION = _TOWER | {"num_attention_heads": 12, "layer_norm_eps": 1e-5, "image_si
 _TEXT = _TOWER | {"num_attention_heads": 8, "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
 _TEXT |= {"vocab_size": 30_524, "bos_token_id": 30_522, "sep_token_id": 102}
 """What a key that config.json leaves out means."""
-_HEAD = "text_decoder.cls.predictions"
+_HEAD, _TIED = "text_decoder.cls.predictions", "text_decoder.bert.embeddings.word_embeddings.weight"
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,10 @@ class Writer(Decoder):
 
     def forward(self, token: Tensor, visible: Tensor, given: Tensors) -> tuple[Tensor, Tensors]:
         x = self.embed(token, visible[:, 0].int().sum(2))
-        pasts, memories = zip(pairs(given, "said", self.layers)), pairs(given, "asked", self.layers)
+        pasts, memories = (
+            [[pair] for pair in pairs(given, "said", self.layers)],
+            pairs(given, "asked", self.layers),
+        )
         asked = hiding(given["present"][:, None, None] > 0, x)
         x, made = self.tower(x, hiding(seen_by_beams(visible), x), pasts, memories, asked)
         return x, dict(zip(self.caches, made, strict=True))
@@ -146,7 +149,7 @@ class VqaBlip(PromptedModel):
         **_bert_names("decoder", "text_decoder.bert", "question"),
         "decoder.turn": f"{_HEAD}.transform.dense",
         "decoder.classify.norm": f"{_HEAD}.transform.LayerNorm",
-        "decoder.classify.weight": f"{_HEAD}.decoder.weight|text_decoder.bert.embeddings.word_embeddings.weight",
+        "decoder.classify.weight": f"{_HEAD}.decoder.weight|{_TIED}",
         "decoder.classify.bias": f"{_HEAD}.decoder.bias|{_HEAD}.bias",
     }
 

@@ -28,7 +28,8 @@ class CpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
         self.stages = bundle.variant(self.variant).stages
-        self.batch_size = options.batch_size or min(max(2 * usable_cores(), 8), 32)
+        usual = 2 if bundle.manifest.prompt else min(max(2 * usable_cores(), 8), 32)
+        self.batch_size = options.batch_size or usual
         self._sessions = {name: open_session(bundle.checked_path(s.file)) for name, s in self.stages.items()}
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

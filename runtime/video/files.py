@@ -129,6 +129,10 @@ class VideoFile:
         except (av.InvalidDataError, av.ArgumentError, av.EOFError):
             raise InputError("not a video in a supported format, or one that is cut short") from None
         self._container = self._opened.enter_context(container)
+        if container.metadata.get("major_brand") in ("heic", "heix", "mif1"):
+            raise InputError(
+                "it is a HEIC photo, which is not supported"
+            )  # FFmpeg would give one tile of it.
         self.stream = video_stream(container)
 
     def _demux(self) -> Iterator[Any]:

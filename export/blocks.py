@@ -1,0 +1,93 @@
+"""Traces each kind of transformer block once, since tracing all of a model's would take ten minutes.
+
+A block stands in the stage's trace as one node that takes its weights, and its body is then inlined there.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from edge.models.transformer import Block
+
+DOMAIN = "edge.block"
+
+
+@dataclass(frozen=True)
+class Body:
+    """A kind of block as a pure function of its inputs and then its weights."""
+
+    module: nn.Module
+    inputs: list[Tensor]
+    open_axes: list[list[int]]
+
+
+class _Pure(nn.Module):
+    def __init__(self, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self._call = call
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self._call(*tensors)
+
+
+class _StandIn(nn.Module):
+    def __init__(self, block: Block, name: str, calls: dict[str, Any]) -> None:
+        super().__init__()
+        self.block, self._name, self._note = block, name, calls.setdefault
+
+    def forward(self, *arguments: Any) -> Any:
+        leaves, layout = pytree.tree_flatten(arguments)
+        given = [x for x in leaves if x is not None]
+        sizes = [x if x is None else (x.dtype, [_size(n) for n in x.shape]) for x in leaves]
+        self._note(self._name, (self.block, layout, sizes))
+        shapes = self.block.output_shapes(given[0])
+        return torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::{self._name}",
+            [*given, *_weights(self.block).values()],
+            dtypes=[given[0].dtype] * len(shapes),
+            shapes=shapes,
+            version=1,
+        )
+
+
+@contextmanager
+def standing_in(module: nn.Module) -> Iterator[dict[str, Body]]:
+    """Inside, the module's blocks trace as single nodes. Afterwards, the result holds those nodes' bodies."""
+    blocks = {path: part for path, part in module.named_modules() if isinstance(part, Block)}
+    kinds, calls, bodies = dict[object, str](), dict[str, Any](), dict[str, Body]()
+    try:
+        for path, block in blocks.items():
+            name = kinds.setdefault((path.rpartition(".")[0], repr(block)), f"block_{len(kinds)}")
+            module.set_submodule(path, _StandIn(block, name, calls))
+        yield bodies
+    finally:
+        for path, block in blocks.items():
+            module.set_submodule(path, block)
+    bodies |= {name: _body(*call) for name, call in calls.items()}
+
+
+def _size(length: Any) -> tuple[int, bool]:
+    """What it is in this trace, and whether it may vary."""
+    return (length, False) if isinstance(length, int) else (length.node.hint, True)
+
+
+def _weights(block: nn.Module) -> dict[str, Tensor]:
+    return dict(block.named_parameters()) | dict(block.named_buffers())
+
+
+def _body(block: Block, layout: Any, sizes: list[Any]) -> Body:
+    weights, given = _weights(block), [size for size in sizes if size]
+
+    def call(*tensors: Tensor) -> Any:
+        rest = iter(tensors)
+        arguments = pytree.tree_unflatten([size and next(rest) for size in sizes], layout)
+        return torch.func.functional_call(block, dict(zip(weights, rest, strict=True)), arguments)
+
+    inputs = [torch.zeros([length for length, _ in shape], dtype=dtype) for dtype, shape in given]
+    axes = [[axis for axis, (_, varies) in enumerate(shape) if varies] for _, shape in given]
+    return Body(_Pure(call), [*inputs, *(w.detach() for w in weights.values())], axes + [[] for _ in weights])
