@@ -1,4 +1,4 @@
-"""A pretrained model as transformers runs it: `generate`."""
+"""A pretrained model under transformers' `generate`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,12 +25,10 @@ def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipel
     options: dict[str, Any] = {"do_sample": False, "num_beams": model.settings.beams, "use_cache": True}
     blip = model.task == "vqa"
     if compiled:
-        for part in (peer.vision_model, peer.text_encoder) if blip else (peer.model.vision_model,):
-            part.compile(dynamic=False)
+        for name in ("vision_model", "text_encoder", "text_decoder") if blip else ("model.vision_model",):
+            peer.get_submodule(name).compile()
         # With this cache, `generate` compiles its step on a GPU. BLIP's decoder takes no such cache.
         options |= {} if blip else {"cache_implementation": "static"}
-        if blip:
-            peer.text_decoder.compile()
     keep_freed_memory()
     normalize = model.vision_encoder.normalize.to(device)
 
@@ -64,6 +62,7 @@ def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipel
     return {"model": lambda: generate(ready, length, length), "end-to-end": work.end_to_end(answer)}
 
 
+@torch.no_grad()
 def as_transformers(model: PromptedModel) -> Any:
     """The same weights in transformers' own class, so that nothing is downloaded."""
     kind = getattr(transformers, model.architecture)
@@ -71,9 +70,8 @@ def as_transformers(model: PromptedModel) -> Any:
     theirs = peer.state_dict()
     for key, weight in model.named_parameters():
         names = [next(name for name in choices if name in theirs) for choices in their_keys(key, model.names)]
-        for name, part in zip(
-            names, weight.split([len(theirs[n]) for n in names]) if len(names) > 1 else [weight], strict=True
-        ):
+        parts = weight.flatten().split([theirs[name].numel() for name in names])
+        for name, part in zip(names, parts, strict=True):
             target = theirs[name].permute(0, 2, 3, 1) if theirs[name].ndim == 4 else theirs[name]
             target.copy_(part.reshape(target.shape))
     return peer

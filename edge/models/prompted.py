@@ -3,7 +3,7 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +17,7 @@ from edge.models.hub import Names, Saved
 from edge.models.search import Decoder, step_stage
 from edge.models.transformer import Shape, VisionEncoder
 from edge.runtime.errors import EdgeError, one_line
-from edge.runtime.prompts import Prompt
+from edge.runtime.prompts import PADDING, Prompt
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _MAX_STAGE_WEIGHTS = 500_000_000
@@ -50,12 +50,9 @@ class PromptedSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for field in fields(self):
-            if (
-                type(value := getattr(self, field.name)) in (int, float)
-                and not 0 < value + field.name.endswith("_token") < 1e9
-            ):
-                raise EdgeError(f"{field.name} must be positive, not {value}")
+        for name, value in asdict(self).items():
+            if isinstance(value, (int, float)) and not name.endswith("_token") and not 0 < value < 1e9:
+                raise EdgeError(f"{name} must be positive, not {value}")
         require_range("beams", self.beams, 1, 16)
         require_range("max_tokens", self.max_tokens, 1, min(512, self.positions))
         require_range("question_tokens", self.question_tokens, 16, min(2048, self.positions - 2))
@@ -86,11 +83,9 @@ def tower_config(tower: str, settings: PromptedSettings, eps: str = "layer_norm_
 
 
 def _config_keys(tower: str, eps: str) -> dict[str, str]:
-    keys = {"width": "hidden_size", "layers": "num_hidden_layers", "heads": "num_attention_heads"}
-    keys = {
-        f"{tower}_{ours}": theirs
-        for ours, theirs in (keys | {"inner": "intermediate_size", "eps": eps}).items()
-    }
+    sizes = {"width": "hidden_size", "layers": "num_hidden_layers", "heads": "num_attention_heads"}
+    sizes |= {"inner": "intermediate_size", "eps": eps}
+    keys = {f"{tower}_{ours}": theirs for ours, theirs in sizes.items()}
     if tower == "vision":
         return keys | {"image_size": "image_size", "patch": "patch_size"}
     return keys | {"words": "vocab_size", "positions": "max_position_embeddings"}
@@ -194,5 +189,5 @@ def example_tokens(embedding: nn.Embedding, rows: int, length: int) -> Tensor:
     """Seeded words. Each row but the first ends in padding."""
     random = torch.Generator().manual_seed(0)
     tokens = torch.randint(embedding.num_embeddings, (rows, length), generator=random, dtype=torch.int32)
-    tokens[1:, -2:] = -1
+    tokens[1:, -2:] = PADDING
     return tokens

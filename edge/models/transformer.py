@@ -188,12 +188,19 @@ class VisionEncoder(nn.Module):
         return self.norm(self.tower(x + self.places)[0])
 
 
-def pair_names(prefix: str, layers: int) -> list[str]:
+def remembered(shape: Shape) -> tuple[dict[str, tuple[int | None, ...]], dict[str, tuple[int, int]]]:
+    """A decoder's `context` and `caches`: the keys and values of what was `asked`, and of what it `said`."""
+    heads, width = shape.head
+    asked = dict.fromkeys(_pair_names("asked", shape.layers), (heads, None, width))
+    return {"present": (None,), **asked}, dict.fromkeys(_pair_names("said", shape.layers), shape.head)
+
+
+def _pair_names(prefix: str, layers: int) -> list[str]:
     return [f"{prefix}_{kind}_{layer}" for layer in range(layers) for kind in ("keys", "values")]
 
 
 def pairs(given: dict[str, Tensor], prefix: str, layers: int) -> list[Pair]:
-    names = pair_names(prefix, layers)
+    names = _pair_names(prefix, layers)
     return [(given[keys], given[values]) for keys, values in zip(names[::2], names[1::2], strict=True)]
 
 

@@ -17,8 +17,8 @@ from edge.models.transformer import (
     Tower,
     VisionEncoder,
     hiding,
-    pair_names,
     pairs,
+    remembered,
     seen_by_beams,
 )
 from edge.runtime.bundle import Preprocessing
@@ -109,12 +109,9 @@ class Llama(Decoder):
     def __init__(self, settings: SmolSettings, start: int, end: int) -> None:
         super().__init__()
         shape = settings.llama
-        (heads, width), self.layers = shape.head, shape.layers
+        (_, width), self.layers = shape.head, shape.layers
         self.start, self.end, self.state = start, end, {}
-        self.context = {"present": (None,)} | dict.fromkeys(
-            pair_names("asked", shape.layers), (heads, None, width)
-        )
-        self.caches = dict.fromkeys(pair_names("said", shape.layers), shape.head)
+        self.context, self.caches = remembered(shape)
         self.words, self.tower = nn.Embedding(settings.words, shape.width), Tower(shape)
         self.classify = Dense(shape.width, settings.words, False, RmsNorm(shape.width, shape.eps))
         rates = 1 / settings.rope_theta ** (torch.arange(0, width, 2) / width)
@@ -252,16 +249,11 @@ class VideoSmolvlm(PromptedModel):
 
     def their_config(self) -> dict[str, Any]:
         settings = self.settings
-        text = {
-            "model_type": "llama",
-            "num_key_value_heads": settings.key_heads,
-            "rope_theta": settings.rope_theta,
-        }
+        text = tower_config("text", settings, "rms_norm_eps") | {"eos_token_id": self.prompt.end}
+        text |= {"num_key_value_heads": settings.key_heads, "rope_theta": settings.rope_theta}
         return {
             "vision_config": tower_config("vision", settings),
-            "text_config": tower_config("text", settings, "rms_norm_eps")
-            | text
-            | {"eos_token_id": self.prompt.end},
+            "text_config": text | {"model_type": "llama"},
             "scale_factor": settings.shuffle,
             "image_token_id": self.token("<image>"),
             "pad_token_id": 0,
@@ -285,6 +277,9 @@ class VideoSmolvlm(PromptedModel):
         lengths = {"frames": settings.frames, "tokens": settings.prompt_tokens}
         framed = dict.fromkeys(("video", "pictures") if settings.frames > 1 else (), (0, "frames"))
         open_axes = self.decoder.open_axes() | framed | {"tokens": (0, "tokens")}
-        return Stage(self.encoder, video, ("pictures",), lengths=lengths, open=framed), Stage(
-            Prefill(self.decoder), prompt, tuple(self.decoder.context), lengths=lengths, open=open_axes
+        return (
+            Stage(self.encoder, video, ("pictures",), lengths=lengths, open=framed),
+            Stage(
+                Prefill(self.decoder), prompt, tuple(self.decoder.context), lengths=lengths, open=open_axes
+            ),
         )

@@ -17,8 +17,8 @@ from edge.models.transformer import (
     Tower,
     VisionEncoder,
     hiding,
-    pair_names,
     pairs,
+    remembered,
     seen_by_beams,
 )
 from edge.runtime.bundle import Preprocessing
@@ -80,12 +80,9 @@ class Writer(Decoder):
     def __init__(self, settings: BlipSettings) -> None:
         super().__init__()
         shape = settings.shape("text", "bert")
-        (heads, width), self.layers = shape.head, shape.layers
+        self.layers = shape.layers
         self.start, self.end, self.state = settings.start_token, settings.end_token, {}
-        self.context = {"present": (None,)} | dict.fromkeys(
-            pair_names("asked", shape.layers), (heads, None, width)
-        )
-        self.caches = dict.fromkeys(pair_names("said", shape.layers), shape.head)
+        self.context, self.caches = remembered(shape)
         self.embed, self.tower, self.turn = Words(settings), Tower(shape), Dense(shape.width, shape.width)
         self.classify = Dense(shape.width, settings.words, norm=nn.LayerNorm(shape.width, shape.eps))
 
@@ -187,6 +184,7 @@ class VqaBlip(PromptedModel):
 
         lengths = {"tokens": self.settings.question_tokens + 2}
         open_axes = self.decoder.open_axes() | {"tokens": (0, "tokens")}
-        return Stage(self.vision, image, ("pictures",)), Stage(
-            self.reader, question, tuple(self.decoder.context), lengths=lengths, open=open_axes
+        return (
+            Stage(self.vision, image, ("pictures",)),
+            Stage(self.reader, question, tuple(self.decoder.context), lengths=lengths, open=open_axes),
         )
