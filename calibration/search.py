@@ -86,15 +86,15 @@ def search(
 
     Each check runs the model over all the held-out data, so the count doubles and is then bisected.
     """
-    failed, count = -1, 0
+    failed, count, unit = -1, 0, max(len(ranked) // 48, 1)
     while not (best := check(ranked[:count])).holds(max_drop):
         if count >= len(ranked) - 1:
             raise BudgetError(
                 f"INT8 cannot keep the loss within {max_drop:g} points: with all layers but one in float, "
                 f"{best.agreement:.1f}% of the outputs are unchanged"
             )
-        failed, count = count, min(max(2 * count, 2), len(ranked) - 1)
-    while count - failed > max(1, count // 4):
+        failed, count = count, min(max(2 * count, 2, unit), len(ranked) - 1)
+    while count - failed > max(unit, count // 4):
         middle = (failed + count) // 2
         if (result := check(ranked[:middle])).holds(max_drop):
             count, best = middle, result

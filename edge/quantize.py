@@ -5,29 +5,21 @@ import logging
 import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
-from statistics import fmean
+from itertools import islice
 
-import numpy as np
-
-from edge.backends.reference import reference_pipeline
 from edge.calibration.observers import OBSERVERS
 from edge.calibration.plan import Plan, Precision
-from edge.calibration.search import BudgetError, Check, search
 from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
+from edge.judging import Judge
 from edge.models.base import Model, synthetic_inputs
-from edge.models.lowering import lower_stages
 from edge.observing import observe_model
-from edge.progress import track
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
-from edge.tasks import task_named
 
 log = logging.getLogger(__name__)
 
 MIN_IMAGES, CALIBRATION_IMAGES, CHECK_IMAGES = 16, 64, 256
-_STOCK_EACH = 6
 _CHECKED_FRAMES = 256
 """The most that a transformer is checked on. Each takes a CPU half a second."""
 
@@ -66,7 +58,7 @@ def calibrate(
 
 def calibrate_on(model: Model, observed: Sequence[Sample], checked: Sequence[Sample], budget: Budget) -> Plan:
     plan = _observe(model, observed, budget)
-    judge = _Judge(model, checked)
+    judge = Judge(model, checked)
     return replace(plan, targets={target: judge.search(plan, target) for target in budget.targets})
 
 
@@ -110,60 +102,6 @@ def _observe(model: Model, samples: Sequence[Sample], budget: Budget) -> Plan:
             targets[target].sensitivity.update({f"{stage}/{layer}": value for layer, value in noise.items()})
     stages = {stage: statistics for stage, (statistics, _) in observed.items()}
     return Plan(budget.observer, images, budget.max_drop, stages, targets)
-
-
-class _Judge:
-    """Compares quantized models with the float model, on the same inputs and questions."""
-
-    def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
-        self._model, self._task, self._samples = model, task_named(model.task), []
-        stock, count = cycle(self._task.stock_questions), min(len(self._task.stock_questions), _STOCK_EACH)
-        for pixels, examples in samples:
-            asked = [e for e in examples if e.question or e.answers]
-            self._samples.append((pixels, asked or [Example(None, text) for text in islice(stock, count)]))
-        self._examples = [example for _, examples in self._samples for example in examples]
-        self._expected = self._predict("cpu", None)
-
-    def search(self, plan: Plan, target: str) -> Precision:
-        precision = plan.targets[target]
-
-        def check(float_layers: Sequence[str]) -> Check:
-            candidate = replace(plan, targets={target: replace(precision, float_layers=list(float_layers))})
-            result = self._compare(self._predict(target, candidate))
-            log.info("%s variant with %d layers in float: %s", target, len(float_layers), result)
-            return result
-
-        ranked = sorted(precision.sensitivity, key=lambda layer: -precision.sensitivity[layer])
-        try:
-            return Precision(precision.sensitivity, *search(ranked, check, plan.max_drop))
-        except BudgetError as error:
-            raise EdgeError(f"{error}; raise --max-drop, or export without --int8") from error
-
-    def _predict(self, target: str, plan: Plan | None) -> list[str | None]:
-        with reference_pipeline(
-            self._model, lower_stages(self._model, target, plan, simulate=True)
-        ) as pipeline:
-            results = pipeline.stream(
-                (pixels, [e.question for e in examples]) for pixels, examples in self._samples
-            )
-            groups = track(results, "checking accuracy", len(self._samples))
-            return [None if answer.error else answer.text for answers in groups for answer in answers]
-
-    def _compare(self, found: Sequence[str | None]) -> Check:
-        pairs = zip(found, self._expected, strict=True)
-        same = [agreed for a, b in pairs if b is not None for agreed in self._task.unchanged(a, b)]
-        if not same:
-            raise EdgeError("the float model gives a result for none of the held-out inputs")
-        labelled = [index for index, example in enumerate(self._examples) if example.answers]
-        check = Check(len(same), 100 * fmean(same), changes_per_point=self._task.changes_per_point)
-        if not labelled:
-            return check
-        examples = [self._examples[index] for index in labelled]
-        before, after = (
-            self._task.points([side[i] for i in labelled], examples) for side in (self._expected, found)
-        )
-        chance = self._task.chance(np.subtract(before, after).tolist())
-        return replace(check, float_accuracy=fmean(before), accuracy=fmean(after), chance=chance)
 
 
 def _usable_samples(examples: Sequence[Example], media: Media, seen: set[bytes]) -> Iterator[Sample]:

@@ -44,7 +44,7 @@ def test_smolvlm_writes_as_transformers_does(smol_folder, seconds):
         Oracle(smol_folder),
         SMALL[0] if seconds is None else Timed.of(np.stack(SMALL[:3]), seconds),
     )
-    instruction = f"Describe this {'image' if seconds is None else 'video'} in one sentence."
+    instruction = f"Give a one-sentence caption for the provided {'image' if seconds is None else 'video'}."
     with pipeline_of("video_smolvlm", smol_folder, frames="3", max_tokens="12") as chat:
         found = [result.text for result in (chat.caption(pixels), *chat.answer(pixels, QUESTIONS))]
     assert found == [oracle.chat(pixels, text, seconds, 12) for text in (instruction, *QUESTIONS)]

@@ -132,7 +132,7 @@ def test_a_photo_costs_one_frame_and_a_clip_is_told_its_length(smol, photos, tmp
         texts = [chat.tokenizer.decode(tokens[tokens >= 0].tolist()) for tokens in prompts]
     assert [(tokens <= FIRST_PICTURE).sum() for tokens in prompts] == [16, 48, 48, 48]
     assert (
-        "this image" in texts[0]
+        "provided image" in texts[0]
         and "0:01:07 [" in texts[1]
         and "00:33:" in texts[1]
         and "0:00:37 [" in texts[3]

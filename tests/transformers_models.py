@@ -65,7 +65,7 @@ def save_smolvlm(folder, seed=0):
     corpus = [
         "User: You are provided the following series of two three frames from a [H:MM:SS] video Frame from"
     ]
-    corpus += ["Assistant", "Describe this video image in one sentence", " ".join(WORDS)]
+    corpus += ["Assistant", "Give a one-sentence caption for video image", " ".join(WORDS)]
     tokenizer.train_from_iterator(
         corpus,
         trainers.BpeTrainer(

@@ -107,6 +107,8 @@ class Model(nn.Module, ABC):
     name: ClassVar[str]
     task: ClassVar[str]
     defaults: ClassVar[Settings]
+    changes_per_point: ClassVar[float | None] = None
+    """In place of its task's."""
     prompt: Prompt | None = None
     """For a model that writes from one."""
 

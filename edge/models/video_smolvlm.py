@@ -54,7 +54,7 @@ class SmolSettings(PromptedSettings):
     shuffle: int = 4
     """So many patches, each way, become one token."""
     frames: int = 8
-    instruction: str = "Describe this $medium in one sentence."
+    instruction: str = "Give a one-sentence caption for the provided $medium."
     """What `caption` asks. `$medium` is "image" or "video"."""
 
     keep_calibration: ClassVar = (*PromptedSettings.keep_calibration, "frames", "instruction")
@@ -176,6 +176,7 @@ class VideoSmolvlm(PromptedModel):
 
     name, task, architecture = "video_smolvlm", "caption", "SmolVLMForConditionalGeneration"
     defaults = SmolSettings()
+    changes_per_point = 10  # One word in eleven is a near tie, which any rounding may tip.
     special_tokens = (
         "<|im_start|>",
         "<fake_token_around_image>",
