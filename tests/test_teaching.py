@@ -96,5 +96,7 @@ def test_a_long_list_gives_each_photo_the_questions_that_suit_it():
     curiosity = Curiosity(listed, 26)
     chosen = curiosity.follow_up(["thingab", "two thingcds", "nothing known"], "photo.jpg")
     assert len({*chosen, *curiosity.first}) == 26
+    assert [*map(curiosity.suited, ["no", "no bird", "0", "10", "note"])] == [True, False, False, True, True]
+    assert Curiosity(listed[:9], 26).suited("0")
     assert 11 < sum("thingab" in text or "thingcd" in text for text in chosen) < 20
     assert chosen == curiosity.follow_up(["thingab", "two thingcds", "nothing known"], "photo.jpg")

@@ -20,6 +20,7 @@ _COMMON, _GENERAL, _STRAY = 0.06, 0.15, 0.1
 """A word in over the first share of the list says nothing of a photo. The others are the shares of a photo's
 questions that are drawn from the list's most repeated, and from all of it, which teaches the answer no."""
 _TRIES = 6
+_DENIAL = re.compile(r"0|zero|none|nothing|nobody|nowhere|unknown|not? .*", re.IGNORECASE)
 
 
 def _words(text: str) -> set[str]:
@@ -44,6 +45,10 @@ class Curiosity:
         self._rarity = {
             w: math.log(most / len(found)) for w, found in self._about.items() if len(found) < most
         }
+
+    def suited(self, answer: str) -> bool:
+        """A drawn question may assume what is not there. A student would learn to give "no bird" and "0"."""
+        return self.whole or not _DENIAL.fullmatch(answer)
 
     def follow_up(self, answers: Sequence[str], seed: str) -> list[str]:
         if self.whole:

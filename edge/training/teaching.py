@@ -112,9 +112,13 @@ class Teacher:
                 source, own = next(names)
                 return [] if own else curiosity.follow_up([result.text for result in results], source.name)
 
-            yield from teacher.interview(
+            interviews = teacher.interview(
                 ((source, own or curiosity.first) for source, own in todo), follow_up
             )
+            for (_, own), asked in zip(todo, interviews, strict=True):
+                yield [
+                    (question, result) for question, result in asked if own or curiosity.suited(result.text)
+                ]
 
 
 def read_question_list(path: Path) -> list[Example]:
