@@ -10,12 +10,17 @@ from edge.runtime.bundle import Bundle
 from edge.runtime.machine import usable_cores
 
 
-def open_session(graph: bytes | Path, as_written: bool = False) -> onnxruntime.InferenceSession:
-    """A graph made for a GPU must run `as_written`: fused into a CPU's INT8 kernels, it could saturate."""
+def open_session(
+    graph: bytes | Path, as_written: bool = False, planned: bool = True
+) -> onnxruntime.InferenceSession:
+    """A graph made for a GPU must run `as_written`: fused into a CPU's INT8 kernels, it could saturate.
+
+    If `planned`, each shape gets a block of memory of its own, which a transformer gains nothing from.
+    """
     options = onnxruntime.SessionOptions()
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
+    options.log_severity_level, options.enable_mem_pattern = 3, planned
     options.intra_op_num_threads = usable_cores()
     # Idle workers would otherwise spin, taking cores from the decoders and the other stages.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -30,7 +35,10 @@ class CpuBackend(Backend):
         self.stages = bundle.variant(self.variant).stages
         usual = 2 if bundle.manifest.prompt else min(max(2 * usable_cores(), 8), 32)
         self.batch_size = options.batch_size or usual
-        self._sessions = {name: open_session(bundle.checked_path(s.file)) for name, s in self.stages.items()}
+        self._sessions = {
+            name: open_session(bundle.checked_path(s.file), planned=not bundle.manifest.prompt)
+            for name, s in self.stages.items()
+        }
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         names = list(self.stages[stage].outputs)
