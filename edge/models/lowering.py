@@ -34,7 +34,11 @@ def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = 
             kept = plan.targets[target].float_layers_of(name)
             module = lower_dense(stage.module, hardware, plan.stages[name], stage.dense, kept)
         elif not stage.int8:
-            module = copy.deepcopy(stage.module).eval().requires_grad_(False).to(hardware.dtype)
+            # Weights that already have the right type are shared, which spares a large model its memory.
+            cast = {
+                id(w): nn.Parameter(w.detach().to(hardware.dtype), False) for w in stage.module.parameters()
+            }
+            module = copy.deepcopy(stage.module, cast).eval().to(hardware.dtype)
         elif plan:
             module = lower(
                 stage.module, hardware, plan.stages[name], plan.targets[target].float_layers_of(name)
