@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -80,8 +82,9 @@ def _export_variant(
     stages, dtype = lower_stages(model, target, plan), TARGETS[target].dtype
     references = stages if dtype == torch.float32 else lower_stages(model, target, plan, simulate=True)
     specs, probe, parity, variant = {}, {}, {}, variant_of(target)
+    checked = _chained(stages, references) if model.prompt else stages
     for name, stage in stages.items():
-        inputs = {key: value.numpy() for key, value in stage.example(1).items()}
+        inputs = {key: value.numpy() for key, value in checked[name].example(1).items()}
         expected = run_stage(references[name], inputs)
         tolerance = _TOLERANCE[dtype]
         if plan and stage.quantizable:
@@ -91,7 +94,9 @@ def _export_variant(
             tolerance = min(tolerance + 2 * noise, _MAX_TOLERANCE)
         (graph, calls), file = to_onnx_with_functions(stage), f"{variant}/{name}.onnx"
         files[file] = graph.SerializeToString()
-        parity[name] = check_parity(file, files[file], stage, references[name], tolerance, variant == "gpu")
+        parity[name] = check_parity(
+            file, files[file], checked[name], references[name], tolerance, variant == "gpu"
+        )
         ports = _specs(stage, graph.graph.input, inputs), _specs(stage, graph.graph.output, expected)
         specs[name] = StageSpec(file, *ports, tolerance, shared=stage.shared)
         if variant == "gpu":
@@ -105,6 +110,20 @@ def _export_variant(
     files[f"{variant}/probe.npz"] = pack_probe(probe)
     precision = f"fp{dtype.itemsize * 8}" if not plan else "fp8" if TARGETS[target].fp8 else "int8"
     return Variant(precision, specs, f"{variant}/probe.npz"), parity
+
+
+def _chained(stages: Mapping[str, Stage], references: Mapping[str, Stage]) -> dict[str, Stage]:
+    """Each stage's examples take what the one before gives. On noise, a language model is chaotic."""
+    chained = dict(stages)
+
+    def example(before: str, name: str, rows: int) -> dict[str, torch.Tensor]:
+        inputs = {key: value.numpy() for key, value in chained[before].example(rows).items()}
+        given, made_up = run_stage(references[before], inputs), stages[name].example(rows)
+        return {key: torch.tensor(given[key]).to(x) if key in given else x for key, x in made_up.items()}
+
+    for before, name in pairwise(stages):
+        chained[name] = replace(stages[name], example=cache(partial(example, before, name)))
+    return chained
 
 
 def _specs(

@@ -11,6 +11,7 @@ from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError
 
 Arrays = Mapping[str, np.ndarray]
+_FEW = 16
 
 
 def pack_probe(stages: Mapping[str, tuple[Arrays, Arrays]]) -> bytes:
@@ -36,7 +37,8 @@ def relative_error(found: Arrays, expected: Arrays) -> float:
         if found[name].shape != value.shape or not np.isfinite([found[name], value]).all():
             return float("inf")
         value = value.astype(np.float64)
-        spread = value.std() if value.ndim > 1 and value[0].size > 1 else 1.0
+        # A row of a few scores may have next to no spread, so it is judged by their size.
+        spread = value.std() if value[0].size > _FEW else max(float(np.abs(value).mean()), 1.0)
         worst = max(worst, float(np.sqrt(np.mean((found[name] - value) ** 2)) / max(spread, 1e-6)))
     return worst
 

@@ -120,7 +120,7 @@ def step_stage(decoder: Decoder, beams: int, length: int) -> Stage:
             "position": torch.full((rows, 1), length - 1, dtype=torch.int32),
             "tokens": steps % 2 + max(decoder.end - 1, 0),
             "ancestry": steps // 2 % beams,
-            "scores": -noise(rows, beams).abs(),
+            "scores": -4 - noise(rows, beams).abs(),
             **{name: noise(rows, *shape) / 2 for name, shape in shapes.items()},
         }
         return inputs | ({"present": (inputs["present"] > -0.5).int()} if "present" in inputs else {})
