@@ -87,6 +87,8 @@ def _observe_dense(model: Model, samples: Sequence[Sample], targets: Collection[
         for _ in track(pipeline.stream(requests), "observing", len(requests)):
             pass
     for name, stage in model.stages().items():
+        if not stage.dense:
+            continue
         statistics = backend.observers.pop(name).statistics()
         calls = backend.calls.pop(name)
         found[name] = (

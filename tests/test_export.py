@@ -127,7 +127,7 @@ def test_the_report_gives_each_layer_and_says_what_was_not_checked(bundle, check
 
 
 def test_layers_go_back_to_float_until_the_budget_holds(cli, export, data, tmp_path, monkeypatch):
-    from edge import quantize
+    from edge import observing
     from edge.calibration.observers import Range
 
     def observe_badly(*arguments):
@@ -135,8 +135,8 @@ def test_layers_go_back_to_float_until_the_budget_holds(cli, export, data, tmp_p
         statistics.ranges["backbone.net.conv1.0"]["input"] = Range(1e4, True)
         return statistics
 
-    observe = quantize.observe
-    monkeypatch.setattr(quantize, "observe", observe_badly)
+    observe = observing.observe
+    monkeypatch.setattr(observing, "observe", observe_badly)
     assert export("--int8", "--calib", data / "train", "--data", data / "test.csv").status == 0
     report = (tmp_path / "out/report.html").read_text()
     assert "Returned to FP32 in the cpu variant: encode/backbone.net.conv1.0." in report
@@ -167,7 +167,7 @@ def test_poor_calibration_data_is_refused(export, photos, tmp_path, kind):
 
 
 def test_random_weights_need_no_network_and_say_so(export, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("edge.models.backbone.hf_hub_download", None)
+    monkeypatch.setattr("edge.models.hub.hf_hub_download", None)
     tiny = ("--random-weights", "--set", "backbone=test_resnet", *TINY, "--set", "top_regions=0")
     assert export("--int8", "--target", "cpu", source=tiny).status == 0
     assert json.loads((tmp_path / "out/manifest.json").read_text())["random_weights"]

@@ -14,9 +14,11 @@ from num2words import num2words
 import edge
 from edge.backends.reference import reference_pipeline
 from edge.bench.transformers_peer import as_transformers
-from edge.models import hub
+from edge.models import hub, sources
+from edge.models.lowering import lower_stages
 from edge.models.sources import default_checkpoint, find_checkpoint
 from edge.models.video_smolvlm import _spelt
+from edge.quantize import Budget, calibrate_synthetic
 from edge.runtime.media import Timed
 from tests.conftest import COLOURS, export, picture
 from tests.transformers_models import QUESTIONS, Oracle, save_blip
@@ -139,6 +141,27 @@ def test_a_wrong_architecture_is_refused_before_its_weights_are_fetched(smol_fol
 def test_what_cannot_be_done_is_refused(cli, blip_folder, tmp_path, command, cause):
     result = cli(*command, "--model", "vqa_blip", "--checkpoint", blip_folder, "--out", tmp_path / "out")
     assert result.status == 2 and cause in result.err
+
+
+def test_a_shipped_calibration_serves_only_its_own_weights(blip_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "STARTERS", tmp_path)
+    model = find_checkpoint("vqa_blip", blip_folder, {}).model
+    sources.ship_plan(model, plan := calibrate_synthetic(model, Budget()))
+    found = find_checkpoint("vqa_blip", save_blip(tmp_path / "same"), {"beams": "2"}).plan
+    assert found.targets == plan.targets
+    torch.testing.assert_close(found.pack()[1], plan.pack()[1])
+    assert find_checkpoint("vqa_blip", save_blip(tmp_path / "tuned", seed=1), {}).plan is None
+
+
+@pytest.mark.parametrize("name", ["vqa_blip", "video_smolvlm"])
+def test_random_weights_need_no_download_and_run_quantized(name, monkeypatch):
+    monkeypatch.setattr(hub, "hf_hub_download", None)
+    small = {"image_size": "64", "vision_layers": "1", "text_layers": "1", "max_tokens": "2"}
+    model = sources.random_checkpoint(name, small).model
+    stages = lower_stages(model, "cpu", calibrate_synthetic(model, Budget(targets=["cpu"])))
+    with reference_pipeline(model, stages) as pipeline:
+        answer = pipeline.answer(SMALL[0], "What is this?")
+    assert answer.truncated and len(answer.text.split()) == 2
 
 
 @pytest.mark.slow

@@ -123,14 +123,14 @@ class PromptedModel(Model):
 
     @abstractmethod
     def first_stages(self) -> tuple[Stage, Stage]:
-        """`encode` and `prefill`."""
+        """`encode` and `prefill`. The second says for itself whether it is quantized."""
 
     def stages(self) -> dict[str, Stage]:
         encode, prefill = self.first_stages()
         step = step_stage(self.decoder, self.settings.beams, self.settings.max_tokens)
         return {
             "encode": replace(encode, dense="pictures"),
-            "prefill": replace(prefill, dense="prompt", own_rows=("pictures",), shared="pictures"),
+            "prefill": replace(prefill, own_rows=("pictures",), shared="pictures"),
             "step": replace(step, dense="step", lengths=prefill.lengths),
         }
 

@@ -186,5 +186,12 @@ class VqaBlip(PromptedModel):
         open_axes = self.decoder.open_axes() | {"tokens": (0, "tokens")}
         return (
             Stage(self.vision, image, ("pictures",)),
-            Stage(self.reader, question, tuple(self.decoder.context), lengths=lengths, open=open_axes),
+            Stage(
+                self.reader,
+                question,
+                tuple(self.decoder.context),
+                dense="prompt",
+                lengths=lengths,
+                open=open_axes,
+            ),
         )
