@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from edge.calibration.int8 import FP8_MAX, Target, dequantize, quantize, weight_peaks
+from edge.calibration.int8 import FP8_MAX, Target, dequantize, quantize, weight_scales
 from edge.calibration.statistics import Statistics
 
 Workload = Literal["", "pictures", "prompt", "step"]
@@ -71,9 +71,7 @@ class QuantizedDense(nn.Module):
             scale = weight.abs().max().clamp(min=1e-12) / FP8_MAX
             rounded = (weight / scale).clamp(-FP8_MAX, FP8_MAX)
         else:
-            # The floor keeps a dead channel's scale positive, and its bias within 32 bits.
-            floor = (bias.abs() / self.scale / 2**30).clamp(min=1e-12)
-            scale = torch.maximum(weight_peaks(weight, target) / 127, floor)
+            scale = weight_scales(weight, bias, self.scale, target)
             rounded = (weight / scale[:, None]).round()
         self.register_buffer("weight", rounded.to(stored))
         self.register_buffer("weight_scale", scale)
@@ -173,7 +171,7 @@ def lower_dense(
     for name, part in module.named_modules():
         if isinstance(part, nn.Embedding):
             lowered[name] = _HalfEmbedding(part, target.dtype)
-    # The float layers are never copied, and the quantized ones go in after the cast, to keep FP32 scales.
+    # What is replaced is never copied, and its replacement goes in after the cast, to keep FP32 scales.
     blanks = {id(module.get_submodule(name)): nn.Identity() for name in lowered}
     result = copy.deepcopy(module, blanks).to(target.dtype)
     for name, part in lowered.items():

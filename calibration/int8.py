@@ -122,9 +122,7 @@ class Int8Layer(nn.Module):
         # Saturating at the bottom of a grid that starts at zero is already a ReLU.
         self.relu = layer.relu and not (self.output and self.output.starts_at_zero)
 
-        # The floor keeps a dead channel's scale positive, and its bias within 32 bits.
-        floor = (layer.bias.abs() / self.input.step / 2**30).clamp(min=1e-12)
-        scale = torch.maximum(weight_peaks(layer.weight, target) / 127, floor)
+        scale = weight_scales(layer.weight, layer.bias, self.input.step, target)
         weight = _round_kernels(layer.weight / scale[:, None, None, None])
         taps = weight.sum((2, 3)) * scale[:, None]
         bias = layer.bias + (layer.weight.sum((2, 3)) - taps) @ mean.to(taps)  # Undoes rounding's mean error.
@@ -156,7 +154,13 @@ class Int8Layer(nn.Module):
         return self.output.quantize(y) if self.output else y.to(self.dtype)
 
 
-def weight_peaks(weight: Tensor, target: Target) -> Tensor:
+def weight_scales(weight: Tensor, bias: Tensor, input_step: float | Tensor, target: Target) -> Tensor:
+    """One for each filter. A floor keeps a dead channel's scale positive, and its bias within 32 bits."""
+    floor = (bias.abs() / input_step / 2**30).clamp(min=1e-12)
+    return torch.maximum(_peaks(weight, target) / 127, floor)
+
+
+def _peaks(weight: Tensor, target: Target) -> Tensor:
     """The magnitude in each filter that becomes 127.
 
     Without VNNI, x86 adds each two neighbouring uint8 x int8 products in 16 bits, which saturates unless

@@ -59,11 +59,13 @@ class _Watching(ReferenceBackend):
 
     def __init__(self, model: Model) -> None:
         super().__init__(stages := model.stages(), 1)
-        self.observers = {name: DenseObserver(stage.module, stage.dense) for name, stage in stages.items()}
-        self.calls: dict[str, list[Inputs]] = {name: [] for name in stages}
+        self.observers = {name: DenseObserver(s.module, s.dense) for name, s in stages.items() if s.dense}
+        self.calls: dict[str, list[Inputs]] = {name: [] for name in self.observers}
         self._device, self._runs = next(model.parameters()).device, 0
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if stage not in self.observers:
+            return super().run(stage, inputs)
         self._runs += stage == "step"
         if len(self.calls[stage]) < _GRADIENT_CALLS[stage] and (stage != "step" or self._runs % 5 == 1):
             self.calls[stage].append(
