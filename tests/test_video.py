@@ -229,3 +229,9 @@ def test_dali_matches_the_host_and_leaves_it_the_rest(tmp_path, clip, device, ca
     assert errors.keys() == {6} and not caplog.text
     for found, source in zip(pixels, sources, strict=False):
         assert distance(found, media.read(source)) < feed.tolerance
+
+
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    data = write_video(tmp_path / "a.avi", [numbered(n) for n in range(4)], "mpeg4").read_bytes()
+    assert b"Lavf" in data
+    assert numbers_in(read_video(data.replace(b"Lavf", b"Caf\xe9"), 4)) == [0, 1, 2, 3]

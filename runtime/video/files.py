@@ -14,7 +14,7 @@ import numpy as np
 from edge.runtime.errors import InputError
 from edge.runtime.media import evenly_spaced
 from edge.runtime.sources import file_length
-from edge.runtime.video.frames import OPEN_OPTIONS, Converter, Window, reading, video_stream
+from edge.runtime.video.frames import Converter, Window, open_container, reading, video_stream
 from edge.runtime.video.timeline import Run, Timeline
 
 FORMATS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "gif", "ivf", "h264", "hevc")
@@ -123,9 +123,9 @@ class VideoFile:
         self._opened.close()
         named = isinstance(self._source, (str, os.PathLike))
         file = f"file:{os.fspath(self._source)}" if named else io.BytesIO(self._source)
-        options = {**OPEN_OPTIONS, "format_whitelist": ",".join(FORMATS), "protocol_whitelist": "file"}
+        options = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "file"}
         try:
-            container = av.open(file, "r", options=options, metadata_errors="replace")
+            container = open_container(file, options)
         except (av.InvalidDataError, av.ArgumentError, av.EOFError):
             raise InputError("not a video in a supported format, or one that is cut short") from None
         self._container = self._opened.enter_context(container)

@@ -14,11 +14,17 @@ from edge.runtime.errors import InputError
 MAX_PIXELS = 40_000_000
 """In one frame. 8K has 35 million."""
 
-OPEN_OPTIONS = {"max_pixels": str(2 * MAX_PIXELS)}
+_OPTIONS = {"max_pixels": str(2 * MAX_PIXELS)}
 """Opening a source decodes a frame or two, before its size can be checked."""
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
+"""Before version 19, which Python 3.10 cannot have, PyAV refuses a title that is not UTF-8."""
 
 _FILTERS, _EXACT = {"bilinear": 0x2, "bicubic": 0x4, "lanczos": 0x200}, 0x2000 | 0x40000
 """The last is full chroma and accurate rounding, which PyAV for Python 3.10 has no names for."""
+
+
+def open_container(source: Any, options: dict[str, str], **more: Any) -> Any:
+    return av.open(source, "r", options=options | _OPTIONS, **more, **_ANY_METADATA)
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ def video_stream(container: Any) -> Any:
         raise InputError(
             f"the video is {codec.width} x {codec.height}, over the limit of {MAX_PIXELS:,} pixels"
         )
-    codec.options = dict(OPEN_OPTIONS)
+    codec.options = dict(_OPTIONS)
     return stream
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from edge.runtime.errors import InputError
 from edge.runtime.media import Clips, evenly_spaced
 from edge.runtime.sources import is_address, public_name
-from edge.runtime.video.frames import OPEN_OPTIONS, Converter, Window, reading, video_stream
+from edge.runtime.video.frames import Converter, Window, open_container, reading, video_stream
 
 log = logging.getLogger(__name__)
 
@@ -56,18 +56,17 @@ def live_windows(source: Any, seconds: float, clips: Clips, stop: Event) -> Iter
 def _open(source: Any) -> Any:
     timeout = _CONNECT_SECONDS, _SILENT_SECONDS
     if not is_address(source):
-        return av.open(os.fspath(source), format="v4l2", options=OPEN_OPTIONS, timeout=timeout)
+        return open_container(os.fspath(source), {}, format="v4l2", timeout=timeout)
     if source.partition(":")[0] not in SCHEMES:
         raise InputError(f"an address must start with one of {', '.join(SCHEMES)}")
     options = {
-        **OPEN_OPTIONS,
         "protocol_whitelist": ",".join((*SCHEMES, "rtp")),
         "format_whitelist": "rtsp,mpegts,mpjpeg,mjpeg,matroska,mov,flv,h264,hevc",
         "rtsp_flags": "prefer_tcp",
         "allowed_media_types": "video",
         "analyzeduration": "1000000",
     }
-    container = av.open(source, options=options, timeout=timeout, metadata_errors="replace")
+    container = open_container(source, options, timeout=timeout)
     if (container.size or 0) > 0:
         container.close()
         raise InputError("it is a file, not a live stream; download it first")
