@@ -35,6 +35,8 @@ setup(
         "edge": ["py.typed"],
         "edge.cpp_ext": ["csrc/*.*", "csrc/*/*"],
         "edge.export": ["*.html"],
+        "edge.serving": ["*.html"],
+        "edge.summaries": ["*.html"],
         "edge.models": ["starters/*/*"],
     },
     ext_modules=[Extension("edge.cpp_ext.kernels", [], optional=True)] if kernels["find_nvcc"]() else [],

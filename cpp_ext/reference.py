@@ -16,13 +16,19 @@ def sparse_attention(
     query: `(B, H, Q, D)`; key: `(B, H, N, D)`; value: `(B, H, N, E)`; result: `(B, H, Q, E)`
     mask: bool `(B, H, Q, N)`, true where a key is valid; any axis may be 1. A row with none gives zeros.
     """
+    return attention_weights(query, key, mask, threshold, scale) @ value
+
+
+def attention_weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, threshold: float, scale: float
+) -> Tensor:
     scores = (query * scale) @ key.mT
     lowest = torch.finfo(scores.dtype).min  # Finite, so that a row with no valid key stays finite.
     if mask is not None:
         scores = torch.where(mask, scores, lowest)
     best = torch.arange(key.shape[2], device=key.device) == scores.argmax(-1, keepdim=True)
     weights = torch.where((scores >= max(threshold, lowest)) | best, scores, lowest).softmax(-1)
-    return (weights if mask is None else torch.where(mask, weights, 0)) @ value
+    return weights if mask is None else torch.where(mask, weights, 0)
 
 
 def relation_pooling(

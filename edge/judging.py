@@ -22,7 +22,7 @@ from edge.tasks import task_named
 
 log = logging.getLogger(__name__)
 
-_STOCK_EACH = 6
+_STOCK_EACH, _MOST_QUESTIONS = 6, 4096
 
 
 class _Remembering(ReferenceBackend):
@@ -48,7 +48,7 @@ class Judge:
         self._model, self._task, self._samples = model, task_named(model.task), []
         stock, count = cycle(self._task.stock_questions), min(len(self._task.stock_questions), _STOCK_EACH)
         for pixels, examples in samples:
-            asked = [e for e in examples if e.question or e.answers]
+            asked = [e for e in examples if e.question or e.answers][: _MOST_QUESTIONS // len(samples)]
             self._samples.append((pixels, asked or [Example(None, text) for text in islice(stock, count)]))
         self._examples = [example for _, examples in self._samples for example in examples]
         self._encoded: dict[object, list[dict[str, Tensor]]] = {}

@@ -36,7 +36,7 @@ def observe_model(
         return _observe_dense(model, samples, targets)
     inputs, weight = _as_inputs([pixels for pixels, _ in samples]), model.settings.preprocessing.images
     log.info("calibrating on %d images", len(inputs) * weight)
-    parts = torch.from_numpy(inputs).to(next(model.parameters()).device).split(max(_BATCH // weight, 1))
+    parts = torch.from_numpy(inputs).to(model.device).split(max(_BATCH // weight, 1))
     batches, found = [(part,) for part in parts], {}
     for name, stage in model.stages().items():
         if stage.int8:
@@ -61,7 +61,7 @@ class _Watching(ReferenceBackend):
         super().__init__(stages := model.stages(), 1)
         self.observers = {name: DenseObserver(s.module, s.dense) for name, s in stages.items() if s.dense}
         self.calls: dict[str, list[Inputs]] = {name: [] for name in self.observers}
-        self._device, self._runs = next(model.parameters()).device, 0
+        self._device, self._runs = model.device, 0
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if stage not in self.observers:

@@ -90,7 +90,7 @@ def _export_variant(
         if plan and stage.quantizable:
             # The slightest difference flips a rounding, and the flips spread, so two correct INT8 runs
             # may differ from each other by as much as each differs from float.
-            noise = relative_error(expected, run_stage(model.stages()[name], inputs))
+            noise = relative_error(expected, run_stage(model.stages()[name], inputs), stage.unordered)
             tolerance = min(tolerance + 2 * noise, _MAX_TOLERANCE)
         (graph, calls), file = to_onnx_with_functions(stage), f"{variant}/{name}.onnx"
         files[file] = graph.SerializeToString()
@@ -98,7 +98,7 @@ def _export_variant(
             file, files[file], checked[name], references[name], tolerance, variant == "gpu"
         )
         ports = _specs(stage, graph.graph.input, inputs), _specs(stage, graph.graph.output, expected)
-        specs[name] = StageSpec(file, *ports, tolerance, shared=stage.shared)
+        specs[name] = StageSpec(file, *ports, tolerance, shared=stage.shared, unordered=stage.unordered)
         if variant == "gpu":
             if faults := violations(graph):
                 raise EdgeError(f"{file} breaks {len(faults)} of TensorRT's rules; the first: {faults[0]}")

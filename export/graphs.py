@@ -106,7 +106,7 @@ def check_parity(
         found: dict[str, np.ndarray] = dict(
             zip(stage.outputs, session.run(stage.outputs, inputs), strict=True)
         )
-        worst = max(worst, relative_error(found, run_stage(reference, inputs)))
+        worst = max(worst, relative_error(found, run_stage(reference, inputs), stage.unordered))
     if worst > tolerance:
         raise EdgeError(
             f"the {name} graph differs from PyTorch by {worst:.2%}, over the {tolerance:.2%} allowed"

@@ -60,6 +60,8 @@ class StageSpec(GraphSpec):
     """If it uses our operators: the same work as a run of graphs and kernels, joined by tensor names."""
     shared: str = ""
     """An input of which each row serves an equal group of the other inputs' rows."""
+    unordered: tuple[str, ...] = ()
+    """The outputs whose rows are sets of vectors, in an order that rounding may change."""
 
     def lengths(self, inputs: Mapping[str, Any]) -> dict[str, int]:
         """Of the open axes, in these inputs."""
@@ -95,6 +97,8 @@ class Preprocessing:
     """If the model takes each frame's features in place of its pixels, how many."""
     photos: bool = False
     """Whether a model of clips also takes photos, and is told how long each clip is."""
+    regions: int = 0
+    """If the features are those of a photo's regions, how many regions are taken."""
 
     @property
     def images(self) -> int:
@@ -220,7 +224,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
     def stage(spec: dict[str, Any]) -> StageSpec:
         ports = tensors(spec["inputs"]), tensors(spec["outputs"])
         cut = [step(entry) for entry in spec["cut"]]
-        return StageSpec(spec["file"], *ports, spec["tolerance"], cut, spec.get("shared", ""))
+        unordered = tuple(spec.get("unordered", ()))
+        return StageSpec(spec["file"], *ports, spec["tolerance"], cut, spec.get("shared", ""), unordered)
 
     variants = {
         name: Variant(spec["precision"], {key: stage(s) for key, s in spec["stages"].items()}, spec["probe"])

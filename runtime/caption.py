@@ -1,7 +1,7 @@
 """Captioning. The task's stages are:
 
-encode(video) -> features
-prefill(features) -> what the decoder attends to
+encode(image or video) -> features
+prefill(features) -> what the decoder attends to, and any `topics`
 step(...) -> next_tokens, next_scores, done, ...     one token of beam search, repeated by the backend
 """
 
@@ -20,11 +20,12 @@ from edge.runtime.backends.contract import Backend, Tensor
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.feeds.host import Batch
 from edge.runtime.media import Clips
-from edge.runtime.pipeline import NOT_FINITE, Kind, Pipeline, Result, UnaskedPipeline
+from edge.runtime.pipeline import NOT_FINITE, Focus, Kind, Pipeline, Result, UnaskedPipeline
 from edge.runtime.sources import ENCODED, public_name
 
 MIN_SECONDS = 0.1
 END = "<end>"
+_TOPICS, _LEAST_SHARE = 3, 0.1
 _STEPS_BETWEEN_LOOKS = 4
 """On a GPU, where a look at the flags empties the queue of work."""
 
@@ -38,12 +39,14 @@ class Caption(Result):
     """From `watch`, the stretch that it describes, in seconds."""
     dropped: int = 0
     """From a live source, the frames that were dropped since the caption before."""
+    topics: tuple[tuple[str, float], ...] = ()
+    """From a model with topics: the picture's main ones, each as its top words and its share."""
 
 
 def search(
     backend: Backend, context: Mapping[str, Tensor], steps: int | None = None, wanted: Sequence[bool] = ()
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's best tokens, and their log probability.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Each row's best tokens, their log probability, and any sum of their attention on each frame.
 
     It repeats `step` until the `wanted` rows, by default all, are done. A benchmark fixes the `steps`.
     """
@@ -52,7 +55,12 @@ def search(
     for count, outputs in zip(range(1, length + 1), backend.repeat("step", context), strict=False):
         if not steps and count % stride == 0 and backend.fetch(outputs["done"]).all(where=wanted or True):
             break
-    return backend.fetch(outputs["next_tokens"])[:, 0], backend.fetch(outputs["next_scores"])[:, 0]
+    names = ("tokens", "scores", *(("attention", "ancestry") if "next_attention" in outputs else ()))
+    found = backend.fetch_all({name: outputs[f"next_{name}"] for name in names})
+    attention = found.get("attention")
+    if attention is not None:  # The state is still in the order that the beams had before the last step.
+        attention = attention[np.arange(len(attention)), found["ancestry"][:, 0, count - 1]]
+    return found["tokens"][:, 0], found["scores"][:, 0], attention
 
 
 def read_tokens(
@@ -67,9 +75,9 @@ def read_tokens(
 
 class Captioner(Pipeline[Caption]):
     def caption(self, video: Any) -> Any:
-        """A `Caption` for one video, a list for a list or tuple, and otherwise a lazy iterator.
+        """A `Caption` for one video or image, a list for a list or tuple, and otherwise a lazy iterator.
 
-        A bad video among several gets a `Caption` with `error` set. A call about one raises InputError.
+        A bad input among several gets a `Caption` with `error` set. A call about one raises InputError.
         """
         return self._each(video)
 
@@ -108,7 +116,18 @@ class CaptionPipeline(UnaskedPipeline[Caption], Captioner):
     result = Caption
 
     def infer(self, pixels: Tensor) -> list[Caption]:
-        features = self.backend.run("encode", {"video": pixels})
-        tokens, scores = search(self.backend, self.backend.run("prefill", features))
+        context = self.backend.run("prefill", self.run_encoder(pixels))
+        tokens, scores, attention = search(self.backend, context)
         rows, end = zip(tokens.tolist(), scores.tolist(), strict=True), self.tokenizer.token_to_id(END)
-        return [read_tokens(Caption, self.tokenizer, ids, score, end) for ids, score in rows]
+        captions = [read_tokens(Caption, self.tokenizer, ids, score, end) for ids, score in rows]
+        if attention is not None:
+            weights = attention / attention.sum(1, keepdims=True)
+            captions = [replace(c, focus=Focus(row)) for c, row in zip(captions, weights, strict=True)]
+        if "topics" in context:
+            mixes = self.backend.fetch(context["topics"])[:, 0].tolist()
+            captions = [replace(c, topics=self._named(mix)) for c, mix in zip(captions, mixes, strict=True)]
+        return captions
+
+    def _named(self, mix: list[float]) -> tuple[tuple[str, float], ...]:
+        first, *others = sorted(zip(self.labels, mix, strict=True), key=lambda topic: -topic[1])[:_TOPICS]
+        return first, *(topic for topic in others if topic[1] >= _LEAST_SHARE)

@@ -37,12 +37,12 @@ class ClassifyPipeline(UnaskedPipeline[Label]):
         self._require_open()
         for batch, _ in batches(self.feed, ((image, None) for image in images), self.backend.batch_size):
             with self._exclusive():
-                rows = self.backend.fetch(self.backend.run("encode", {"image": batch.pixels})["features"])
+                rows = self.backend.fetch(self.run_encoder(batch.pixels)["features"])
             for row, values in enumerate(rows.astype(np.float32)):
                 yield InputError(batch.errors[row]) if row in batch.errors else values
 
     def infer(self, pixels: Tensor) -> list[Label]:
-        outputs = self.backend.run("classify", self.backend.run("encode", {"image": pixels}))
+        outputs = self.backend.run("classify", self.run_encoder(pixels))
         indices, scores = (self.backend.fetch(outputs[name]).tolist() for name in ("index", "score"))
         return [
             Label(self.labels[index], score, index=index)

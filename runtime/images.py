@@ -36,6 +36,13 @@ def model_pixels(source: Any, size: int, filter: str = "bilinear") -> np.ndarray
         return np.asarray(_upright_rgb(image).resize((size, size), Image.Resampling[filter.upper()]))
 
 
+def small_image(source: Any, side: int) -> Image.Image:
+    """Upright RGB that fits in a square, for a person to see."""
+    with open_image(source) as image:
+        image.draft(None, (side, side))
+        return ImageOps.contain(_upright_rgb(image), (side, side))
+
+
 def is_photo(source: Any) -> bool:
     """Whether a file starts as a still image does. An animated GIF is a clip."""
     try:

@@ -4,13 +4,14 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tokenizers import Tokenizer
 
 from edge.runtime.backends.contract import Backend, Options
 from edge.runtime.backends.selection import open_backend
-from edge.runtime.bundle import LABELS, TOKENIZER, Bundle
+from edge.runtime.blank import BlankPipeline
+from edge.runtime.bundle import LABELS, TOKENIZER, Bundle, Manifest
 from edge.runtime.caption import CaptionPipeline
 from edge.runtime.classify import ClassifyPipeline
 from edge.runtime.errors import EdgeError
@@ -28,12 +29,19 @@ _PIPELINES: dict[str, type[Pipeline[Any]]] = {
     "vqa": VqaPipeline,
     "caption": CaptionPipeline,
     "classify": ClassifyPipeline,
+    "blank": BlankPipeline,
 }
 
 
 def require_known_task(bundle: Bundle) -> None:
     if (task := bundle.manifest.task) not in _PIPELINES:
         raise EdgeError(f"{bundle.path} is for the task {task!r}, which this edge does not run; upgrade edge")
+
+
+def question_use(manifest: Manifest) -> Literal["required", "optional", "refused"]:
+    if issubclass(_PIPELINES[manifest.task], VqaPipeline):
+        return "required"
+    return "optional" if manifest.prompt else "refused"
 
 
 def make_pipeline(

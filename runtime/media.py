@@ -1,7 +1,5 @@
-"""What a model looks at: images, clips, or features of frames. Training and every feed read through here."""
+"""What a model looks at: images, clips, or features of them. Training and every feed read through here."""
 
-import io
-import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from edge.runtime.bundle import Preprocessing
-from edge.runtime.errors import InputError, one_line
+from edge.runtime.errors import InputError
+from edge.runtime.features import open_features, open_regions
 from edge.runtime.images import is_photo, model_pixels, read_image
-from edge.runtime.sources import ENCODED, file_length, host_array
+from edge.runtime.sources import ENCODED, host_array
 
 MAX_FRAMES = 1024
 _ARRAY_RATE = 24
@@ -125,56 +124,73 @@ class PhotosOrClips(Clips):
 
 
 @dataclass(frozen=True)
-class FrameFeatures(Media):
-    width: int
-    frames: int
+class Features(Media):
+    """What another program's network made of the pixels."""
 
-    noun, column, suffixes, dtype = "feature file", "video", ".npy", np.float32
+    width: int
+    count: int
+
+    noun, dtype = "feature file", np.float32
+
+    @abstractmethod
+    def stored_width(self, source: Any) -> int: ...
+
+    def _checked(self, values: np.ndarray) -> np.ndarray:
+        if values.shape[1] != self.width:
+            raise InputError(f"it has {values.shape[1]} features in a row, and the model takes {self.width}")
+        if not (np.abs(values := np.asarray(values, np.float64)) <= _MAX_FEATURE).all():
+            raise InputError(f"it has features that are not finite, or are beyond {_MAX_FEATURE:,}")
+        return values.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class FrameFeatures(Features):
+    column, suffixes = "video", ".npy"
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.frames, self.width
+        return self.count, self.width
+
+    def stored_width(self, source: Any) -> int:
+        return open_features(source).shape[1]
 
     def read(self, source: Any, threads: int = 1) -> np.ndarray:
-        values = open_features(source)
-        if values.shape[1] != self.width:
-            raise InputError(f"its frames have {values.shape[1]} features, and the model takes {self.width}")
-        chosen = np.asarray(_spread(values, self.frames), np.float64)
-        if not (np.abs(chosen) <= _MAX_FEATURE).all():
-            raise InputError(f"it has features that are not finite, or are beyond {_MAX_FEATURE:,}")
-        return chosen.astype(self.dtype)
+        return self._checked(_spread(open_features(source), self.count))
+
+
+@dataclass(frozen=True)
+class RegionFeatures(Features):
+    """A row is a region's features and then its box. The first regions are taken, and too few repeat."""
+
+    column, suffixes = "image", ".npz .npy"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count, self.width + 4
+
+    def stored_width(self, source: Any) -> int:
+        return open_regions(source)[0].shape[1]
+
+    def read(self, source: Any, threads: int = 1) -> np.ndarray:
+        if isinstance(source, np.ndarray) and source.shape[1:] == self.shape[1:]:
+            features, boxes = source[:, :-4], source[:, -4:]
+        else:
+            features, boxes = open_regions(source)
+        rows = np.arange(self.count) % len(open_features(features))
+        return np.hstack(
+            [self._checked(features[rows]), np.nan_to_num(boxes[rows]).clip(0, 1)], dtype=self.dtype
+        )
 
 
 def media_of(preprocessing: Preprocessing) -> Media:
+    if preprocessing.regions:
+        return RegionFeatures(preprocessing.features, preprocessing.regions)
     if preprocessing.features:
         return FrameFeatures(preprocessing.features, preprocessing.frames)
     if not preprocessing.frames:
         return Images(preprocessing.image_size, preprocessing.filter)
     kind = PhotosOrClips if preprocessing.photos else Clips
     return kind(preprocessing.image_size, preprocessing.frames, preprocessing.filter)
-
-
-def open_features(source: Any) -> np.ndarray:
-    """`(T, width)`, from a `.npy` file or an array."""
-    if isinstance(source, ENCODED):
-        try:
-            file_length(source)
-            if isinstance(source, (str, os.PathLike)):
-                source = np.lib.format.open_memmap(source, "r")
-            else:
-                source = np.lib.format.read_array(io.BytesIO(source))
-        except InputError:
-            raise
-        except OSError as error:
-            raise InputError(f"cannot read the features: {error.strerror}") from error
-        except (ValueError, MemoryError) as error:
-            raise InputError(f"not a whole .npy file of frame features ({one_line(error)})") from error
-    values = host_array(source, "a .npy file or an array of frame features")
-    if values.ndim != 2 or not values.size or values.dtype.kind not in "fiu":
-        raise InputError(
-            f"features must be numbers shaped (frames, width), not {values.dtype} {values.shape}"
-        )
-    return values
 
 
 def _clip(

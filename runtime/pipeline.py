@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -25,6 +25,15 @@ Kind = TypeVar("Kind", bound="Result")
 NOT_FINITE = "the model's output is not finite"
 
 
+class Focus(NamedTuple):
+    """Where a model looked."""
+
+    weights: np.ndarray
+    """For each region of a photo or frame of a clip. They add up to 1."""
+    boxes: np.ndarray | None = None
+    """For regions: left, top, right and bottom, as shares of the photo's size."""
+
+
 @dataclass(frozen=True)
 class Result:
     text: str
@@ -34,6 +43,7 @@ class Result:
     """In a stream, why this input has no result. The text is then empty."""
     truncated: bool = field(default=False, kw_only=True)
     """Whether the model was still writing when it reached its limit of tokens."""
+    focus: Focus | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     @classmethod
     def failed(cls: type[Kind], cause: str) -> Kind:
@@ -81,6 +91,11 @@ class Pipeline(ABC, Generic[Kind]):
         for batch, questions in batches(self.feed, listed, self.backend.batch_size):
             yield from self._results(batch, questions)
             self._require_open()
+
+    def run_encoder(self, pixels: Tensor) -> dict[str, Tensor]:
+        ((name, spec),) = self.backend.stages["encode"].inputs.items()
+        pixels = pixels.astype(spec.dtype, copy=False) if isinstance(pixels, np.ndarray) else pixels
+        return self.backend.run("encode", {name: pixels})
 
     def close(self) -> None:
         with self._lock:
@@ -135,16 +150,10 @@ class UnaskedPipeline(Pipeline[Kind]):
         """The results for one batch, as the feed gives it."""
 
     def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
-        results, pixels = (
-            {row: self.result.failed(cause) for row, cause in batch.errors.items()},
-            batch.pixels,
-        )
-        if isinstance(pixels, np.ndarray):
-            (spec,) = self.backend.stages["encode"].inputs.values()
-            pixels = pixels.astype(spec.dtype, copy=False)
+        results = {row: self.result.failed(cause) for row, cause in batch.errors.items()}
         if len(results) < len(questions):
             with self._exclusive():
-                results = dict(enumerate(self.infer(pixels))) | results
+                results = dict(enumerate(self.infer(batch.pixels))) | results
         refusal = self.result.failed("this model takes no question")
         return [[refusal if text else results[row] for text in texts] for row, texts in enumerate(questions)]
 

@@ -1,7 +1,7 @@
 """The probe: synthetic inputs for each stage, with the outputs that they gave at export."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ def pack_probe(stages: Mapping[str, tuple[Arrays, Arrays]]) -> bytes:
     return buffer.getvalue()
 
 
-def relative_error(found: Arrays, expected: Arrays) -> float:
+def relative_error(found: Arrays, expected: Arrays, unordered: Collection[str] = ()) -> float:
     """The worst error of a float output, as a share of its spread. Infinite if a value is not finite.
 
     Integer outputs are choices, which rounding may flip, so they are judged by the floats behind them.
@@ -39,8 +39,16 @@ def relative_error(found: Arrays, expected: Arrays) -> float:
         value = value.astype(np.float64)
         # A row of a few scores may have next to no spread, so it is judged by their size.
         spread = value.std() if value[0].size > _FEW else max(float(np.abs(value).mean()), 1.0)
-        worst = max(worst, float(np.sqrt(np.mean((found[name] - value) ** 2)) / max(spread, 1e-6)))
+        error = (
+            _set_distance(found[name], value) if name in unordered else np.mean((found[name] - value) ** 2)
+        )
+        worst = max(worst, float(np.sqrt(error) / max(spread, 1e-6)))
     return worst
+
+
+def _set_distance(found: np.ndarray, expected: np.ndarray) -> float:
+    """From the median expected vector to the nearest that was found, since a near tie may swap a few."""
+    return float(np.median(((expected[:, :, None] - found[:, None]) ** 2).mean(3).min(2)))
 
 
 def check_probe(backend: Backend, bundle: Bundle) -> None:
@@ -50,7 +58,8 @@ def check_probe(backend: Backend, bundle: Bundle) -> None:
     for name, stage in variant.stages.items():
         outputs = backend.run(name, {key: probe[f"{name}.in.{key}"] for key in stage.inputs})
         found = {key: backend.fetch(value) for key, value in outputs.items()}
-        error = relative_error(found, {key: probe[f"{name}.out.{key}"] for key in stage.outputs})
+        expected = {key: probe[f"{name}.out.{key}"] for key in stage.outputs}
+        error = relative_error(found, expected, stage.unordered)
         if error > stage.tolerance:
             fault = "is not finite" if np.isinf(error) else f"is off by {error:.1%}"
             raise EdgeError(f"stage {name} fails the bundle's probe: its output {fault}")

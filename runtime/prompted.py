@@ -14,18 +14,14 @@ from tokenizers import Tokenizer
 
 from edge.runtime.backends.contract import Backend, Tensor
 from edge.runtime.caption import Caption, Captioner, read_tokens, search
-from edge.runtime.errors import InputError
 from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.pipeline import Result
 from edge.runtime.prompts import PADDING, Prompt
-from edge.runtime.vqa import Answer, AskedPipeline
+from edge.runtime.vqa import Answer, AskedPipeline, Place, tokenized
 
 _PROMPTS_ON_A_CPU = 32
 _LENGTH_STEP = 16
 """On a GPU, prompts are padded to a multiple of this, since each length has a graph of its own."""
-
-Place = tuple[int, int]
-"""A row of a batch, and one of its questions."""
 
 
 @dataclass
@@ -48,12 +44,11 @@ class PromptedPipeline(AskedPipeline[Any], Captioner):
         self._turns = 0
 
     def encode(self, pixels: Tensor) -> Tensor:
-        (name,) = self.backend.stages["encode"].inputs
         if self.backend.device is not None:
-            return self.backend.run("encode", {name: pixels})["pictures"]
+            return self.run_encoder(pixels)["pictures"]
         # A picture at a time keeps a CPU's work in its cache, and its memory small.
         shape = (*(1,) * (pixels.ndim - 3), *pixels.shape[-3:])
-        each = [self.backend.run("encode", {name: x})["pictures"] for x in pixels.reshape(-1, *shape)]
+        each = [self.run_encoder(x)["pictures"] for x in pixels.reshape(-1, *shape)]
         return np.stack(each).reshape(*pixels.shape[:-3], *each[0].shape[-2:])
 
     def prompt_tokens(self, question: str, seconds: float | None) -> list[int]:
@@ -68,7 +63,7 @@ class PromptedPipeline(AskedPipeline[Any], Captioner):
         for rows, places in self._calls(prompts):
             asked = [prompts[place[0]][place[1]] if place else [0] for place in places]
             context = self.backend.run("prefill", {"tokens": self._padded(asked), "pictures": pictures[rows]})
-            tokens, scores = search(self.backend, context, steps, [bool(place) for place in places])
+            tokens, scores, _ = search(self.backend, context, steps, [bool(place) for place in places])
             results = zip(places, tokens.tolist(), scores.tolist(), strict=True)
             written |= {place: (ids, score) for place, ids, score in results if place}
         return [[written[row, column] for column in range(len(each))] for row, each in enumerate(prompts)]
@@ -120,16 +115,13 @@ class PromptedPipeline(AskedPipeline[Any], Captioner):
         def kind(row: int, column: int) -> type[Result]:
             return Caption if questions[row][column] == "" and self.prompt.instruction else Answer
 
-        results: dict[Place, Result] = {}
+        usable, faults = tokenized(
+            batch, questions, lambda row, text: self.prompt_tokens(text, batch.seconds.get(row))
+        )
+        results = {place: kind(*place).failed(cause) for place, cause in faults.items()}
         prompts: list[dict[int, list[int]]] = [{} for _ in questions]
-        for row, texts in enumerate(questions):
-            for column, text in enumerate(texts):
-                try:
-                    if row in batch.errors:
-                        raise InputError(batch.errors[row])
-                    prompts[row][column] = self.prompt_tokens(text, batch.seconds.get(row))
-                except InputError as error:
-                    results[row, column] = kind(row, column).failed(str(error))
+        for (row, column), ids in usable.items():
+            prompts[row][column] = ids
         for part in seen:
             if any(prompts[row] for row in part.rows):
                 written = self.write(self._pictures(part), [[*prompts[row].values()] for row in part.rows])

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from edge import EdgeError
 from edge.datasets.captions import read_captions, read_official_validation
 from edge.metrics.captions import caption_scores, cider_of_each, tokenize
+from edge.runtime.media import Clips, FrameFeatures
 from edge.tasks import TASKS
 from edge.training.vocabulary import caption_vocabulary
 
@@ -38,7 +39,7 @@ def folder(tmp_path):
 )
 def test_each_layout_gives_the_same_examples(folder, name, text, saved):
     (folder / name).write_bytes(saved(text).encode())
-    found = [(e.source, e.answers) for e in read_captions(folder, "train")]
+    found = [(e.source, e.answers) for e in read_captions(folder, "train", Clips(96, 2))]
     assert found == [(folder / "clips" / f"{key}.avi", texts) for key, texts in EXPECTED]
 
 
@@ -52,22 +53,24 @@ def test_msrvtt_keeps_its_splits(tmp_path):
         for split in splits:
             (tmp_path / f"{split}.mp4").touch()
             (tmp_path / f"{split}.npy").touch()
-    found = [read_captions(tmp_path, split)[0].source.name for split in ("train", "val", "test")]
+    found = [
+        read_captions(tmp_path, split, Clips(96, 2))[0].source.name for split in ("train", "val", "test")
+    ]
     assert found == ["train.mp4", "validate.mp4", "test.mp4"]
-    assert read_official_validation(tmp_path, features=True)[0].source.name == "validate.npy"
+    assert read_official_validation(tmp_path, FrameFeatures(1, 1))[0].source.name == "validate.npy"
     with pytest.raises(EdgeError, match="no captioned videos in the split train"):
-        read_captions(tmp_path / "test_videodatainfo.json", "train")
+        read_captions(tmp_path / "test_videodatainfo.json", "train", Clips(96, 2))
 
 
 def test_videos_that_are_missing_or_ambiguous_are_named(folder):
     (folder / "a.txt").write_text("gone_1_2 A cat\n")
     with pytest.raises(EdgeError, match="none of the videos, such as gone_1_2"):
-        read_captions(folder, "train")
+        read_captions(folder, "train", Clips(96, 2))
     (folder / "a.txt").write_text(f"gone_1_2 A cat\n{MSVD_TEXT}")
-    assert read_captions(folder, "train")[0].source == folder / "clips/gone_1_2.avi"
+    assert read_captions(folder, "train", Clips(96, 2))[0].source == folder / "clips/gone_1_2.avi"
     (folder / "b_c_0_9.mp4").touch()
     with pytest.raises(EdgeError, match="b_c_0_9 could be"):
-        read_captions(folder, "train")
+        read_captions(folder, "train", Clips(96, 2))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from edge.backends.reference import ReferenceBackend
 from edge.models.captioning import END
 from edge.models.search import step_stage
-from edge.models.video_deliberation import ATTENTIONS, DeliberationDecoder, DeliberationSettings
+from edge.models.video_deliberation import DeliberationDecoder, DeliberationSettings
 from edge.runtime.caption import search
 
 
@@ -42,7 +42,7 @@ def restless_decoder(seed, words, **settings):
     beams=st.integers(1, 5),
     length=st.integers(1, 7),
     words=st.integers(4, 12),
-    attention=st.sampled_from(ATTENTIONS),
+    attention=st.sampled_from(["dense", "explicit", "implicit"]),
     deliberate=st.booleans(),
     on_gpu=st.booleans(),
 )
@@ -50,7 +50,7 @@ def test_it_equals_a_plain_search(seed, beams, length, words, attention, deliber
     decoder, context = restless_decoder(seed, words, attention=attention, deliberate=deliberate)
     backend = ReferenceBackend({"step": step_stage(decoder, beams, length)}, 3)
     backend.device = 0 if on_gpu else None  # There it runs on past the end, between looks at the flags.
-    tokens, scores = search(backend, {name: value.numpy() for name, value in context.items()})
+    tokens, scores, _ = search(backend, {name: value.numpy() for name, value in context.items()})
     for row in range(3):
         expected, score = plain_search(
             decoder, {k: v[row : row + 1] for k, v in context.items()}, beams, length

@@ -69,7 +69,9 @@ def test_a_captioner_labels_clips(caption_bundle, clips):
     from edge.datasets.captions import read_captions
 
     file = Teacher(caption_bundle).label("caption", Clips(96, 2), [clips / "test"])
-    assert [e.answers for e in read_captions(file, "train")[:4]] == [(text,) for text in CAPTIONS.values()]
+    assert [e.answers for e in read_captions(file, "train", Clips(96, 2))[:4]] == [
+        (text,) for text in CAPTIONS.values()
+    ]
 
 
 def test_a_teacher_that_cannot_help_is_refused(bundle, caption_bundle, data, questions, tmp_path):

@@ -11,7 +11,6 @@ from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.feeds.host import Batch
 from edge.runtime.pipeline import Pipeline, UnaskedPipeline
 from edge.runtime.prompted import PromptedPipeline
-from edge.runtime.text import token_ids
 from edge.runtime.vqa import VqaPipeline
 
 Steps = dict[str, Callable[[], object]]
@@ -19,7 +18,7 @@ Steps = dict[str, Callable[[], object]]
 
 
 def question_ids(pipeline: VqaPipeline, questions: list[str]) -> list[list[int]]:
-    return [token_ids(pipeline.tokenizer, question) for question in questions]
+    return [pipeline.question_ids(question) for question in questions]
 
 
 def prompts_of(pipeline: PromptedPipeline, batch: Batch, questions: list[str]) -> list[list[int]]:
@@ -66,4 +65,4 @@ def _model_step(pipeline: Pipeline[Any], work: Workload) -> Callable[[], object]
     assert isinstance(pipeline, VqaPipeline)
     pieces = pipeline.split(question_ids(pipeline, work.questions))
     owner, *tokens = map(backend.upload, (np.arange(work.batch, dtype=np.int32), *pieces))
-    return lambda: pipeline.choose(backend.run("encode", {"image": pixels})["regions"], tokens, owner)
+    return lambda: pipeline.choose(pipeline.run_encoder(pixels)["regions"], tokens, owner)

@@ -21,17 +21,18 @@ class _Unrolled(nn.Module):
     def __init__(self, model: VqaModel) -> None:
         super().__init__()
         stages = model.stages()
-        self.encode, self.read, self.answer = (stages[name].module for name in ("encode", "read", "answer"))
-        self.width = stages["read"].example(1)["state"].shape[1]
+        self.encode, self.answer = stages["encode"].module, stages["answer"].module
+        self.read = stages["read"].module if "read" in stages else None
+        self.width = stages["read"].example(1)["state"].shape[1] if self.read else 0
 
     def forward(self, image: Tensor, tokens: Tensor) -> Tensor:
         regions = self.encode(image)
-        state = self.read(regions.new_zeros(len(tokens), self.width), tokens)
-        return self.answer(state, regions, torch.arange(len(tokens), device=tokens.device))[0]
+        question = self.read(regions.new_zeros(len(tokens), self.width), tokens) if self.read else tokens
+        return self.answer(question, regions, torch.arange(len(tokens), device=tokens.device))[0]
 
 
 def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload) -> Steps:
-    device = next(model.parameters()).device
+    device, dtype = model.device, next(model.parameters()).dtype
     encode = model.stages()["encode"].module
 
     def eager(image: Tensor, tokens: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload
 
     @torch.no_grad()
     def choose(image: Tensor, tokens: Tensor) -> list[int]:
-        return network(image, tokens).tolist()
+        return network(image.to(dtype) if image.is_floating_point() else image, tokens).tolist()
 
     def answer(requests: Iterator[tuple[str, str]]) -> Iterator[str]:
         for batch, questions in batches(ours.feed, requests, work.batch):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from edge.cli import making, running
+from edge.cli import making, running, summarizing
 from edge.runtime.errors import EdgeError, one_line
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command("train")(making.train)
 app.command("prune")(making.prune)
 app.command("build")(running.build)
 app.command("bench")(running.bench)
+app.command("summarize")(summarizing.summarize)
 app.command("models")(making.models)
 
 _EXPORT_EXTRA = {"torch", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub", "jinja2"}

@@ -16,6 +16,7 @@ from edge.cli.options import (
     MaxDrop,
     ModelName,
     Observer,
+    Regions,
     SourceCheckpoint,
     TrainingBatch,
     TrainingData,
@@ -41,6 +42,7 @@ def export(
     random_weights: Annotated[
         bool, Option("--random-weights", help="Seeded weights, for timing only.")
     ] = False,
+    regions: Regions = None,
     changes: Changes = None,
     device: Device = 0,
 ) -> None:
@@ -77,9 +79,9 @@ def export(
     targets = ["fp8" if fp8 and name == "gpu" else name for name in ([target] if target else ["gpu", "cpu"])]
     budget = Budget(max_drop, observer or "mse", targets)
     if random_weights:
-        source = random_checkpoint(model, parse_changes(changes))
+        source = random_checkpoint(model, parse_changes(changes, regions))
     else:
-        source = find_checkpoint(model, checkpoint, parse_changes(changes))
+        source = find_checkpoint(model, checkpoint, parse_changes(changes, regions))
     if not (int8 or fp8):
         plan = None
     elif not any(stage.quantizable for stage in source.model.stages().values()):
@@ -121,6 +123,7 @@ def train(
     seed: int = 0,
     max_drop: MaxDrop = 1.0,
     observer: Observer = "mse",
+    regions: Regions = None,
     changes: Changes = None,
     device: Device = 0,
 ) -> None:
@@ -140,7 +143,7 @@ def train(
     check_destination(out)
     keep_freed_memory()
     cls, budget = model_class(model), Budget(max_drop, observer)
-    kind, settings, record = trainer_class(cls), cls.defaults.changed(parse_changes(changes)), {}
+    kind, settings, record = trainer_class(cls), cls.defaults.changed(parse_changes(changes, regions)), {}
     if teacher:
         Schedule(1, 1, 1.0).changed(epochs, batch_size, learning_rate, seed)  # Refused before the long part.
         for path in labelled or []:

@@ -10,7 +10,8 @@ from edge.runtime.errors import EdgeError
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `edge export` wrote.")]
 ModelName = Annotated[str, Option("--model", help="One of `edge models`.")]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a model's setting.")]
-Backend = Annotated[str, Option(help="auto, tensorrt, cuda or cpu.")]
+Regions = Annotated[str | None, Option(help="For vqa_relation: grid, faster_rcnn or precomputed.")]
+Backend = Annotated[str, Option(help="auto, tensorrt, cuda, cpu or torch-tensorrt.")]
 Feed = Annotated[str, Option(help="What decodes inputs: auto, dali or host.")]
 Device = Annotated[int, Option(help="The GPU's index.")]
 BatchSize = Annotated[int | None, Option(help="The most inputs in a batch. By default the backend chooses.")]
@@ -31,8 +32,8 @@ TrainingBatch = Annotated[int | None, Option(help="By default, the task's own.")
 LearningRate = Annotated[float | None, Option(help="By default, the task's own.")]
 
 
-def parse_changes(changes: list[str] | None) -> dict[str, str]:
+def parse_changes(changes: list[str] | None, regions: str | None = None) -> dict[str, str]:
     for change in changes or []:
         if "=" not in change:
             raise EdgeError(f"--set takes KEY=VALUE, not {change!r}")
-    return dict(change.split("=", 1) for change in changes or [])
+    return dict(change.split("=", 1) for change in changes or []) | ({"regions": regions} if regions else {})

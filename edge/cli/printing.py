@@ -7,19 +7,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from edge.runtime.caption import Caption
-from edge.runtime.classify import Label
 from edge.runtime.pipeline import Result
+from edge.runtime.records import as_record
+from edge.runtime.text import clock
 
 
 def print_result(name: str, question: str | None, result: Result, as_json: bool, alone: bool) -> None:
-    """`question` is None for a task that takes none. If the result is `alone`, only its text is printed."""
+    """`question` is None for a task that takes none. If the result is `alone`, its input is not named."""
     asked = {} if question is None else {"question": question}
     if as_json:
-        print(json.dumps({"input": name, **asked, **_fields(result)}))
+        print(json.dumps({"input": name, **asked, **as_record(result)}))
     elif result.error:
-        print(_printable(f"error: {name}: {result.error}"), file=sys.stderr)
+        print(printable(f"error: {name}: {result.error}"), file=sys.stderr)
     else:
-        print("\t".join(map(_printable, [result.text] if alone else [name, *asked.values(), result.text])))
+        cells = [*([] if alone else [name, *asked.values()]), result.text, *_details(as_record(result))]
+        print("\t".join(map(printable, cells)))
 
 
 def print_timed(name: str, captions: Iterable[Caption], form: str) -> bool:
@@ -32,34 +34,24 @@ def print_timed(name: str, captions: Iterable[Caption], form: str) -> bool:
             print("WEBVTT\n")
         if form == "json":
             times = {"start": round(start, 3), "end": round(end, 3), "dropped": caption.dropped}
-            print(json.dumps({"input": name, **times, **_fields(caption)}))
+            print(json.dumps({"input": name, **times, **as_record(caption)}))
         elif caption.error:
-            print(_printable(f"error: {name} at {_clock(start)}: {caption.error}"), file=sys.stderr)
+            print(printable(f"error: {name} at {clock(start)}: {caption.error}"), file=sys.stderr)
         elif form == "vtt":
-            print(
-                f"{_clock(start)} --> {_clock(end)}\n{html.escape(_printable(caption.text), quote=False)}\n"
-            )
+            print(f"{clock(start)} --> {clock(end)}\n{html.escape(printable(caption.text), quote=False)}\n")
         else:
-            print(_clock(start), _clock(end), _printable(caption.text), sep="\t")
+            print(clock(start), clock(end), printable(caption.text), sep="\t")
         if caption.dropped and form != "json":
-            print(f"dropped {caption.dropped} frames before {_clock(start)}", file=sys.stderr)
+            print(f"dropped {caption.dropped} frames before {clock(start)}", file=sys.stderr)
         sys.stdout.flush()
     return whole
 
 
-def _fields(result: Result) -> dict[str, Any]:
-    if result.error:
-        return {"error": result.error}
-    index = {"index": result.index} if isinstance(result, Label) else {}
-    cut = {"truncated": True} if result.truncated else {}
-    return {"output": result.text, "score": round(result.score, 4), **index, **cut}
+def _details(record: dict[str, Any]) -> list[str]:
+    share = [f"video {record['video_share']:.0%}"] if "video_share" in record else []
+    return [*share, *(f"{topic['words']} ({topic['share']:.0%})" for topic in record.get("topics", []))]
 
 
-def _clock(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
-
-
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escapes what would break a line or steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

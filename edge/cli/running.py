@@ -40,13 +40,13 @@ def run(
     """Run a model on images or videos."""
     from edge.cli.requests import gather_requests, run_requests
     from edge.runtime.bundle import Bundle
-    from edge.runtime.loading import require_known_task
+    from edge.runtime.loading import question_use, require_known_task
     from edge.runtime.media import Clips, media_of
 
     inputs, opened = inputs or [], Bundle(bundle)
     require_known_task(opened)
-    media, needs = media_of(opened.manifest.preprocessing), opened.manifest.task == "vqa"
-    asks = needs or opened.manifest.prompt is not None
+    media, needs = media_of(opened.manifest.preprocessing), question_use(opened.manifest) == "required"
+    asks = question_use(opened.manifest) != "refused"
     load = partial(
         runtime.load,
         bundle,

@@ -1,10 +1,11 @@
-"""Data sets that come as zip files are unpacked once, into the cache."""
+"""Data sets that come as one large file are unpacked once, into the cache."""
 
 import hashlib
 import logging
 import shutil
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,23 +19,32 @@ log = logging.getLogger(__name__)
 _MAX_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 26
 
 
+def derived_folder(file: Path, write: Callable[[Path], None]) -> Path:
+    """What `write` puts in an empty folder, kept until `file` changes."""
+    status, root = file.stat(), cache_folder("archives")
+    key = hashlib.sha256(repr((file.resolve(), status.st_size, status.st_mtime_ns)).encode())
+    folder = root / key.hexdigest()[:16]
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / ".lock"):
+        if not folder.exists():
+            with TemporaryDirectory(dir=root) as scratch:
+                (draft := Path(scratch, "all")).mkdir()
+                write(draft)
+                draft.rename(folder)
+    return folder
+
+
 def unpacked(archive: Path) -> Path:
+    def write(folder: Path) -> None:
+        with zipfile.ZipFile(archive) as file:
+            size = sum(entry.file_size for entry in file.infolist())
+            allowed = max(_MAX_GROWTH * archive.stat().st_size, _ALWAYS_ALLOWED)
+            if size > min(allowed, shutil.disk_usage(folder).free):
+                raise EdgeError(f"{archive} would unpack to {size:,} bytes; unpack it yourself")
+            log.info("unpacking %s in %s", archive, cache_folder("archives"))
+            file.extractall(folder)
+
     try:
-        status, root = archive.stat(), cache_folder("archives")
-        key = hashlib.sha256(repr((archive.resolve(), status.st_size, status.st_mtime_ns)).encode())
-        folder = root / key.hexdigest()[:16]
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".lock"), zipfile.ZipFile(archive) as file:
-            if not folder.exists():
-                size = sum(entry.file_size for entry in file.infolist())
-                if size > min(
-                    max(_MAX_GROWTH * status.st_size, _ALWAYS_ALLOWED), shutil.disk_usage(root).free
-                ):
-                    raise EdgeError(f"{archive} would unpack to {size:,} bytes; unpack it yourself")
-                log.info("unpacking %s in %s", archive, folder)
-                with TemporaryDirectory(dir=root) as scratch:
-                    file.extractall(Path(scratch, "all"))
-                    Path(scratch, "all").rename(folder)
-        return folder
+        return derived_folder(archive, write)
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise EdgeError(f"cannot unpack {archive}: {one_line(error)}") from error

@@ -33,7 +33,7 @@ def read_classes(path: Path, split: str, required: tuple[str, ...] = ("image", "
         return _imagenet(path if path.is_dir() else path.parent)
     entries = _entries(path)
     if not path.is_dir() or any(e.suffix.lower() in set(SUFFIXES) - {".txt"} for e in entries):
-        return row_examples(data_file(path, split, lambda _: False), "image", "label", required)
+        return row_examples(data_file(path, split), "image", "label", required)
     parts = {e.stem.lower(): e for e in entries if e.suffix.lower() == ".zip"}
     parts |= {e.name.lower(): e for e in entries if _holds_only_folders(e)}
     for name in _SPLITS[split]:

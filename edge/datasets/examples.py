@@ -35,14 +35,20 @@ def by_source(examples: Iterable[Example]) -> dict[Path, list[Example]]:
     return groups
 
 
-def data_file(path: Path, split: str, is_public: Callable[[Path], bool]) -> Path:
+def data_file(
+    path: Path,
+    split: str,
+    is_public: Callable[[Path], bool] = lambda _: False,
+    is_other: Callable[[Path], bool] = lambda _: False,
+) -> Path:
     """`path` itself or, in a folder, the file for `split`: a ROWS file, or one of a public data set."""
     if not path.is_dir():
         return path
     files = sorted(
         file
         for file in path.iterdir()
-        if not file.name.startswith(".") and (file.suffix.lower() in SUFFIXES or is_public(file))
+        if not file.name.startswith(".") and file.is_file()
+        if (file.suffix.lower() in SUFFIXES and not is_other(file)) or is_public(file)
     )
     named = ([f for f in files if re.search(rf"(?<![a-z]){word}", f.name.lower())] for word in _SPLITS[split])
     candidates = next(filter(None, named), files)

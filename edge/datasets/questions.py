@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 from edge.datasets.examples import Example, data_file, parsing, row_examples
+from edge.datasets.regions import is_table, with_region_files
 from edge.runtime.errors import EdgeError
+from edge.runtime.media import Media, RegionFeatures
 
 STOCK_QUESTIONS = (
     "What is this?",
@@ -24,15 +26,18 @@ STOCK_QUESTIONS = (
 
 
 def read_questions(
-    path: Path, split: str, required: tuple[str, ...] = ("image", "question", "answer")
+    path: Path,
+    split: str,
+    required: tuple[str, ...] = ("image", "question", "answer"),
+    media: Media | None = None,
 ) -> list[Example]:
     """`path` is a data file, or a folder in which the file for `split` is looked for."""
-    file = data_file(path, split, lambda file: file.name.endswith("_questions.json"))
+    file = data_file(path, split, lambda file: file.name.endswith("_questions.json"), is_table)
     if not file.name.endswith(("_questions.json", "_annotations.json")):
-        return row_examples(file, "image", "answer", required)
-    if not (examples := _vqa_json(file, required)):
+        examples = row_examples(file, "image", "answer", required)
+    elif not (examples := _vqa_json(file, required)):
         raise EdgeError(f"{file} has no questions")
-    return examples
+    return with_region_files(examples, file.parent) if isinstance(media, RegionFeatures) else examples
 
 
 def _vqa_json(file: Path, required: tuple[str, ...]) -> list[Example]:

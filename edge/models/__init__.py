@@ -10,6 +10,12 @@ if TYPE_CHECKING:
     from edge.models.base import Model
 
 _BUILT_IN = {
+    "blank_adaptive": "edge.models.blanks:BlankAdaptive",
+    "blank_fusion": "edge.models.blanks:BlankFusion",
+    "blank_hierarchical": "edge.models.blanks:BlankHierarchical",
+    "blank_multimodal": "edge.models.blanks:BlankMultimodal",
+    "caption_nic": "edge.models.caption_nic:CaptionNic",
+    "caption_topic": "edge.models.caption_topic:CaptionTopic",
     "classify_resnet": "edge.models.classify_resnet:ClassifyResnet",
     "video_deliberation": "edge.models.video_deliberation:VideoDeliberation",
     "video_smolvlm": "edge.models.video_smolvlm:VideoSmolvlm",

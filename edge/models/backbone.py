@@ -65,6 +65,14 @@ class Backbone(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         return self.net.forward_features(self.normalize(image))
 
+    def levels(self, image: Tensor) -> list[Tensor]:
+        """The feature maps at strides 4 to 32."""
+        net = self.net
+        maps = [net.maxpool(net.act1(net.bn1(net.conv1(self.normalize(image)))))]
+        for name in ("layer1", "layer2", "layer3", "layer4"):
+            maps.append(net.get_submodule(name)(maps[-1]))
+        return maps[1:]
+
     def blocks(self) -> dict[str, nn.Module]:
         """The residual blocks that are left, in order, by names such as `layer3.4`."""
         named = self.net.named_modules()

@@ -14,7 +14,7 @@ from edge.calibration.dense import Workload
 from edge.models.backbone import Backbone
 from edge.runtime.bundle import Preprocessing
 from edge.runtime.errors import EdgeError
-from edge.runtime.media import FrameFeatures, Media, media_of
+from edge.runtime.media import Features, Media, media_of
 from edge.runtime.prompts import Prompt
 
 _SWITCHES = {
@@ -95,6 +95,8 @@ class Stage:
     """By input or output, an axis of its rows whose length varies, and that length's name."""
     lengths: Mapping[str, int] = field(default_factory=dict)
     """The most that each may be. The examples for different numbers of rows should differ in them."""
+    unordered: tuple[str, ...] = ()
+    """The outputs whose rows are sets of vectors, in an order that rounding may change."""
 
     @property
     def quantizable(self) -> bool:
@@ -123,11 +125,18 @@ class Model(nn.Module, ABC):
         self.settings = replace(self.settings, backbone=source, revision=revision)
 
     @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
     def backbone(self) -> Backbone:
         for module in self.modules():
             if isinstance(module, Backbone):
                 return module
         raise EdgeError("this model takes precomputed features, so it has no backbone")
+
+    def centre_on(self, features: Tensor) -> None:
+        """Before training, sets what is quicker measured than learnt from the encoder's outputs."""
 
     @property
     def readout(self) -> nn.Linear | nn.Conv2d | None:
@@ -159,7 +168,7 @@ class Model(nn.Module, ABC):
         def example(rows: int) -> dict[str, Tensor]:
             return {media.column: synthetic_inputs(media, rows)}
 
-        return Stage(module, example, outputs, int8=not isinstance(media, FrameFeatures))
+        return Stage(module, example, outputs, int8=not isinstance(media, Features))
 
 
 class VqaModel(Model):
@@ -167,9 +176,12 @@ class VqaModel(Model):
 
     task = "vqa"
 
-    @abstractmethod
+    @property
+    def adapts_encoder(self) -> bool:
+        return type(self).adapt_encoder is not VqaModel.adapt_encoder
+
     def adapt_encoder(self, images: Iterable[Tensor]) -> None:
-        """Fits the encoder to batches of uint8 images, before training starts."""
+        """Fits the encoder to batches of its inputs, before training starts."""
 
     @abstractmethod
     def logits(self, tokens: Tensor, regions: Tensor, seen: Tensor | None = None) -> Tensor:
@@ -181,6 +193,17 @@ def require_range(name: str, value: float, least: float, most: float) -> None:
         raise EdgeError(f"{name} must be from {least} to {most}, not {value}")
 
 
+def require_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise EdgeError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def best_label(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A stage's `index`, `score` and `logits`."""
+    score, index = (logits := logits.float()).softmax(1).topk(1)
+    return index[:, 0].int(), score[:, 0], logits
+
+
 def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
@@ -190,7 +213,7 @@ def noise(*shape: int) -> Tensor:
 
 
 def synthetic_inputs(media: Media, count: int, seed: int = 0) -> Tensor:
-    if isinstance(media, FrameFeatures):
+    if isinstance(media, Features):
         return noise(count, *media.shape)
     *frames, size, _, _ = media.shape
     return synthetic_images(count * math.prod(frames), size, seed).view(count, *media.shape)

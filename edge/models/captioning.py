@@ -1,15 +1,19 @@
 """What the captioners that `edge train` makes have in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from edge.models.base import Model, Settings, Stage, noise, require_range
+from edge.models.base import Settings, Stage, as_tuple, noise, require_range
+from edge.models.layers import DROPOUT, PooledModel
 from edge.models.search import Decoder, step_stage
 
 SPECIAL_TOKENS = ("<pad>", "<unk>", "<end>")
 PAD, UNKNOWN, END = range(len(SPECIAL_TOKENS))
+_SMOOTHING = 0.1
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class CaptionSettings(Settings):
     max_words: int = 20
 
     keep_calibration: ClassVar = ("beams", "max_words")
+    epochs: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -25,23 +30,59 @@ class CaptionSettings(Settings):
         require_range("max_words", self.max_words, 1, 128)
 
 
-class CaptionModel(Model):
-    """A frozen `encoder` gives features, `prefill` makes a context of them, and `decoder` writes from it."""
+class WordScorer(nn.Linear):
+    """It never writes padding or the unknown word."""
+
+    banned: Tensor
+
+    def __init__(self, width: int, words: int) -> None:
+        super().__init__(width, words)
+        self.dropout = nn.Dropout(DROPOUT)
+        self.register_buffer("banned", -1e4 * (torch.arange(words) < END), persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(self.dropout(input)) + self.banned
+
+
+def word_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    """An unknown word is never written, so there is nothing to learn where one stands."""
+    scores = logits[:, END:].float()
+    return nn.functional.cross_entropy(scores, tokens - END, ignore_index=-1, label_smoothing=_SMOOTHING)
+
+
+class CaptionModel(PooledModel):
+    """The `encoder` gives features, `prefill` makes a context of them, and `decoder` writes from it."""
 
     task = "caption"
 
-    encoder: nn.Module
     prefill: nn.Module
     decoder: Decoder
-    feature_shape: tuple[int, ...]
 
-    def start_from(self, features: Tensor, counts: Tensor) -> None:
-        """Before training, sets what is quicker measured than learnt, from features and token counts."""
+    @property
+    def joint(self) -> bool:
+        """Whether training ends by updating the backbone too."""
+        return False
+
+    @torch.no_grad()
+    def start_from(self, features: Tensor, texts: Sequence[Sequence[int]]) -> None:
+        """Sets what is quicker measured than learnt, from some features and each input's captions' tokens."""
+        self.centre_on(features)
+        tokens = torch.tensor([token for text in texts for token in text])
+        counts = tokens.bincount(minlength=self.vocabulary.tokenizer.get_vocab_size())
+        for scorer in (module for module in self.modules() if isinstance(module, WordScorer)):
+            scorer.bias.copy_((counts + 1).log() - counts.sum().log())
 
     def hidden(self, features: Tensor, tokens: Tensor) -> Tensor:
         """What `decoder.logits` predicts each token from, given those before it."""
-        context = dict(zip(self.decoder.context, self.prefill(features), strict=True))
+        context = dict(zip(self.decoder.context, as_tuple(self.prefill(features)), strict=True))
         return self.decoder.teacher_forced(context, tokens)
+
+    def loss(self, features: Tensor, tokens: Tensor) -> Tensor:
+        present = tokens != PAD
+        return word_loss(self.decoder.logits(self.hidden(features, tokens)[present]), tokens[present])
+
+    def tune(self, features: Tensor, tokens: Tensor) -> None:
+        """Sets what must be chosen on held-out captions."""
 
     def stages(self) -> dict[str, Stage]:
         def features(rows: int) -> dict[str, Tensor]:

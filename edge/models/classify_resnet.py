@@ -10,10 +10,8 @@ from tokenizers.models import WordLevel
 from torch import Tensor, nn
 
 from edge.models.backbone import Backbone
-from edge.models.base import Model, Settings, Stage, Vocabulary, noise
+from edge.models.base import Model, Settings, Stage, Vocabulary, best_label, noise, require_choice
 from edge.runtime.errors import EdgeError
-
-BACKBONE_TRAINING = ("frozen", "tuned", "scratch")
 
 
 @dataclass(frozen=True)
@@ -23,8 +21,7 @@ class ClassifierSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.weights not in BACKBONE_TRAINING:
-            raise EdgeError(f"unknown weights {self.weights!r}; choose from {', '.join(BACKBONE_TRAINING)}")
+        require_choice("weights", self.weights, ("frozen", "tuned", "scratch"))
 
 
 def class_vocabulary(labels: Sequence[str], keys: Sequence[str] | None = None) -> Vocabulary:
@@ -49,9 +46,7 @@ class Head(nn.Module):
         self.linear = linear
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.linear(features).float()
-        score, index = logits.softmax(1).topk(1)
-        return index[:, 0].int(), score[:, 0], logits
+        return best_label(self.linear(features))
 
 
 class ClassifyResnet(Model):

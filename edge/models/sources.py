@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from edge.calibration.plan import Plan
+from edge.datasets.examples import Example
 from edge.models import model_class
 from edge.models.base import Vocabulary, VqaModel, synthetic_images
 from edge.models.captioning import SPECIAL_TOKENS
@@ -19,6 +20,7 @@ from edge.models.checkpoint import CALIBRATION, DOCUMENT, Checkpoint, load_check
 from edge.models.prompted import PromptedModel
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import write_folder
+from edge.training.vocabulary import blank_vocabulary
 
 STARTERS = Path(__file__).parent / "starters"
 _STARTER_OF_TASK = {"vqa": "vqa_relation", "classify": "classify_resnet"}
@@ -36,6 +38,8 @@ def default_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     if (settings.backbone, settings.revision) != (cls.defaults.backbone, cls.defaults.revision):
         if published := cls.pretrained(settings):
             return Checkpoint(published)
+    elif changes.get("regions", "grid") != "grid":
+        raise EdgeError("the starter was trained on a grid; train with these regions, and pass --checkpoint")
     elif "backbone" in changes or "revision" in changes:
         changes = {key: value for key, value in changes.items() if key not in ("backbone", "revision")}
     return load_checkpoint(starter_folder(name), name, changes)
@@ -93,13 +97,15 @@ def random_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     images = synthetic_images(16, model.settings.image_size, seed=1)
     model.backbone.randomize(images)
     if isinstance(model, VqaModel):
-        model.adapt_encoder([images])
+        model.adapt_encoder(images.split(4))
     return Checkpoint(model, random_weights=True)
 
 
 def _vocabulary(task: str) -> Vocabulary:
-    """That of the task's starter or, for captions, as many words as a public set has."""
-    if task != "caption":
+    """That of the task's starter or, if it has none, as many words as a public set has."""
+    if task in _STARTER_OF_TASK:
         return read_vocabulary(lambda file: (STARTERS / _STARTER_OF_TASK[task] / file).read_bytes())
+    if task == "blank":
+        return blank_vocabulary([Example(None, f"w{n} w{n + 3000} _", (f"w{n}",)) for n in range(3000)] * 3)
     words = [*SPECIAL_TOKENS, *(f"w{index}" for index in range(len(SPECIAL_TOKENS), _MADE_UP_WORDS))]
     return Vocabulary(Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "<unk>")), [])

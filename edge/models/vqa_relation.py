@@ -1,65 +1,30 @@
 """Question-guided attention over a photo's regions, and relations among the best at several scales."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from edge.cpp_ext.library import MAX_REGIONS, SCALES, SLOTS
 from edge.cpp_ext.modules import RelationPooling
-from edge.models.backbone import STRIDE, Backbone
-from edge.models.base import Settings, Stage, Vocabulary, VqaModel, noise
+from edge.models.base import Stage, Vocabulary, VqaModel, best_label, noise
+from edge.models.regions import ENCODERS, DetectionEncoder, RegionEncoder, RegionSettings
 from edge.runtime.errors import EdgeError
 
 WORDS_PER_READ = 16
 
 
 @dataclass(frozen=True)
-class RelationSettings(Settings):
-    width: int = 256
-    """Of a region, and of the question's state."""
+class RelationSettings(RegionSettings):
     top_regions: int = 6
     """How many regions take part in relations. 0 leaves relations out."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % 16 or not 16 <= self.width <= 2048:
-            raise EdgeError(f"width must be a multiple of 16 up to 2048, not {self.width}")
-        most = min(MAX_REGIONS, self.grid**2)
+        most = min(MAX_REGIONS, self.region_shape[0])
         if self.top_regions and not max(SCALES) <= self.top_regions <= most:
             raise EdgeError(f"top_regions must be 0, or from {max(SCALES)} to {most}, not {self.top_regions}")
-
-    @property
-    def grid(self) -> int:
-        return math.ceil(self.image_size / STRIDE)
-
-
-class Encoder(nn.Module):
-    """The regions are the cells of the backbone's last feature map, projected to `width`."""
-
-    def __init__(self, settings: RelationSettings) -> None:
-        super().__init__()
-        self.backbone = Backbone(settings.backbone, settings.dropped)
-        if settings.width > self.backbone.channels:
-            raise EdgeError(f"width must not exceed the backbone's {self.backbone.channels} channels")
-        self.project = nn.Conv2d(self.backbone.channels, settings.width, 1)
-        self.norm = nn.LayerNorm(settings.width, eps=1e-3)
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.norm(self.project(self.backbone(image)).flatten(2).transpose(1, 2))
-
-    @torch.no_grad()
-    def fit_projection(self, images: Iterable[Tensor]) -> None:
-        """Principal components, half whitened. They need no labels, so they cannot overfit a small set."""
-        cells = torch.cat([self.backbone(batch).flatten(2).transpose(1, 2).flatten(0, 1) for batch in images])
-        variances, axes = torch.linalg.eigh(cells.T.cov().double())
-        variances = variances[-self.project.out_channels :].clamp(min=1e-4 * float(variances[-1]) + 1e-12)
-        weight = axes[:, -len(variances) :].T / variances[:, None] ** 0.25 / variances.sqrt().mean().sqrt()
-        self.project.load_state_dict(
-            {"weight": weight[..., None, None], "bias": -weight @ cells.mean(0).double()}
-        )
 
 
 class Reader(nn.Module):
@@ -118,50 +83,56 @@ class Relations(nn.Module):
 
 
 class Answerer(nn.Module):
-    boxes: Tensor
+    cells: Tensor | None
 
     def __init__(self, settings: RelationSettings, labels: int) -> None:
         super().__init__()
         width = settings.width
         corners = torch.cartesian_prod(*[torch.arange(settings.grid)] * 2)
-        self.register_buffer(
-            "boxes", torch.cat([corners, corners + 1], 1) / settings.grid - 0.5, persistent=False
-        )
+        cells = torch.cat([corners, corners + 1], 1) / settings.grid if settings.grid else None
+        self.register_buffer("cells", cells, persistent=False)
         self.place = nn.Linear(4, width, bias=False)
         self.region_key, self.question_key = nn.Linear(width, width // 4), nn.Linear(width, width // 4)
         self.relevance = nn.Linear(width // 4, 1, bias=False)
         self.relations = (
-            Relations(width, settings.top_regions, len(corners)) if settings.top_regions else None
+            Relations(width, settings.top_regions, settings.region_shape[0]) if settings.top_regions else None
         )
         self.visual, self.gate, self.language = (nn.Linear(width, width) for _ in range(3))
         self.classify = nn.Linear(width, labels)
         self.feature_dropout, self.dropout = nn.Dropout(0.3), nn.Dropout(0.4)
 
-    def forward(self, state: Tensor, regions: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.logits(state, regions.index_select(0, owner)).float()
-        score, index = logits.softmax(1).topk(1)
-        return index[:, 0].int(), score[:, 0], logits
+    def forward(self, state: Tensor, regions: Tensor, owner: Tensor) -> tuple[Tensor, ...]:
+        regions = regions.index_select(0, owner)
+        evidence, attention = self._look(state, regions)
+        outputs = *best_label(self._scores(self.language(state) + evidence)), attention
+        return outputs if self.cells is not None else (*outputs, regions[..., -4:])
 
     def logits(self, question: Tensor, regions: Tensor, seen: Tensor | None = None) -> Tensor:
         """What the photo says is added to what the question suggests, so either can be learnt alone."""
         fused = self.language(question)
         if seen is None:
-            fused = fused + self._look(question, regions)
+            fused = fused + self._look(question, regions)[0]
         elif len(seen):
-            fused = fused.index_add(0, seen, self._look(question[seen], regions))
+            fused = fused.index_add(0, seen, self._look(question[seen], regions)[0])
+        return self._scores(fused)
+
+    def _scores(self, fused: Tensor) -> Tensor:
         return self.classify(self.dropout(fused.relu()))
 
-    def _look(self, question: Tensor, regions: Tensor) -> Tensor:
+    def _look(self, question: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
+        regions, boxes = (
+            (regions[..., :-4], regions[..., -4:]) if self.cells is None else (regions, self.cells)
+        )
         if self.training:
             regions = regions * self.feature_dropout(torch.ones_like(regions[:, :1]))
-        regions = regions + self.place(self.boxes)
+        regions = regions + self.place(boxes - 0.5)
         joint = self.region_key(regions).relu() * self.question_key(question).relu()[:, None]
         scores = self.relevance(joint).flatten(1)
         attention = scores.softmax(1)
         evidence = self.visual((attention[:, None] @ regions).flatten(1))
         if self.relations:
             evidence = evidence + self.relations(regions, scores, attention, question)
-        return self.dropout(evidence) * self.gate(question).sigmoid()
+        return self.dropout(evidence) * self.gate(question).sigmoid(), attention
 
 
 class VqaRelation(VqaModel):
@@ -172,13 +143,21 @@ class VqaRelation(VqaModel):
 
     def __init__(self, settings: RelationSettings, vocabulary: Vocabulary) -> None:
         super().__init__(settings, vocabulary)
-        self.encoder = Encoder(settings).requires_grad_(False)
+        self.encoder: RegionEncoder = ENCODERS[settings.regions](settings).requires_grad_(False)
         self.reader = Reader(vocabulary.tokenizer.get_vocab_size(), settings.width)
         self.answerer = Answerer(settings, len(vocabulary.labels))
 
     @property
-    def readout(self) -> nn.Conv2d:
-        return self.encoder.project
+    def readout(self) -> nn.Conv2d | nn.Linear | None:
+        return self.encoder.project if self.settings.grid else None
+
+    def load_backbone(self) -> None:
+        if not isinstance(self.encoder, DetectionEncoder):
+            return super().load_backbone()
+        classes = self.encoder.detector.load_torchvision(self.settings.detector)
+        self.settings = replace(
+            self.settings, backbone=self.backbone.architecture, revision="", detector_classes=classes
+        )
 
     def adapt_encoder(self, images: Iterable[Tensor]) -> None:
         self.encoder.fit_projection(images)
@@ -197,12 +176,21 @@ class VqaRelation(VqaModel):
         def features(rows: int) -> dict[str, Tensor]:
             state, regions = (
                 noise(rows, settings.width).tanh() / 2,
-                noise(rows, settings.grid**2, settings.width),
+                noise(rows, *settings.region_shape),
             )
             return {"state": state, "regions": regions, "owner": torch.arange(rows, dtype=torch.int32)}
 
+        encode, outputs = (
+            self.encode_stage(self.encoder, "regions"),
+            ("index", "score", "logits", "attention"),
+        )
         return {
-            "encode": self.encode_stage(self.encoder, "regions"),
+            "encode": replace(encode, unordered=("regions",) * isinstance(self.encoder, DetectionEncoder)),
             "read": Stage(self.reader, words, ("next_state",)),
-            "answer": Stage(self.answerer, features, ("index", "score", "logits"), own_rows=("regions",)),
+            "answer": Stage(
+                self.answerer,
+                features,
+                outputs if settings.grid else (*outputs, "boxes"),
+                own_rows=("regions",),
+            ),
         }

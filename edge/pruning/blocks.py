@@ -42,7 +42,7 @@ class GatedEncoder:
     """A quick copy of a model's `encode` stage or its backbone alone, in BF16 where that is native."""
 
     def __init__(self, model: Model, backbone_only: bool = False) -> None:
-        self.device, self.names = next(model.parameters()).device, model.backbone.droppable()
+        self.device, self.names = model.device, model.backbone.droppable()
         self._rows = max(_IMAGES_AT_ONCE[self.device.type] // model.settings.preprocessing.images, 1)
         self._module = copy.deepcopy(
             model.backbone if backbone_only else model.stages()["encode"].module

@@ -26,7 +26,7 @@ def block_shares(model: Model) -> dict[str, float]:
     It is timed in float and will run in INT8, and the machine may be busy. So the share is held near that of
     the block's arithmetic, and never above it.
     """
-    backbone, device = copy.deepcopy(model.backbone), next(model.parameters()).device
+    backbone, device = copy.deepcopy(model.backbone), model.device
     images = synthetic_images(_IMAGES[device.type], model.settings.image_size).to(device)
     with FlopCounterMode(display=False) as counter:
         backbone(images[:1])

@@ -2,11 +2,17 @@
 
 from edge.runtime.errors import EdgeError
 from edge.tasks.base import Task
+from edge.tasks.blank import BlankTask
 from edge.tasks.caption import CaptionTask
 from edge.tasks.classify import ClassifyTask
 from edge.tasks.vqa import VqaTask
 
-TASKS: dict[str, Task] = {"vqa": VqaTask(), "caption": CaptionTask(), "classify": ClassifyTask()}
+TASKS: dict[str, Task] = {
+    "vqa": VqaTask(),
+    "caption": CaptionTask(),
+    "classify": ClassifyTask(),
+    "blank": BlankTask(),
+}
 
 
 def task_named(name: str) -> Task:

@@ -21,7 +21,7 @@ class CaptionTask(Task):
         return read_captions(path, split, media)
 
     def _read_listed(self, file: Path, media: Media) -> list[Example]:
-        return read_captions(file, "train", media, required=("video",))
+        return read_captions(file, "train", media, labelled=False)
 
     def summarize(self, predictions: Predictions, examples: Sequence[Example]) -> dict[str, Any]:
         scores = caption_scores([text or "" for text in predictions], [e.answers for e in examples])

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from edge.datasets.examples import Example
 from edge.datasets.questions import STOCK_QUESTIONS, read_questions
@@ -13,13 +13,13 @@ class VqaTask(Task):
     trainer = "edge.training.vqa:VqaTrainer"
     objective = "edge.pruning.objectives:VqaObjective"
     outputs = "answers"
-    stock_questions = STOCK_QUESTIONS
+    stock_questions: ClassVar[tuple[str, ...]] = STOCK_QUESTIONS
 
     def read(self, path: Path, split: str, media: Media) -> list[Example]:
-        return read_questions(path, split)
+        return read_questions(path, split, media=media)
 
     def _read_listed(self, file: Path, media: Media) -> list[Example]:
-        return read_questions(file, "train", required=("image",))
+        return read_questions(file, "train", ("image",), media)
 
     def summarize(self, predictions: Predictions, examples: Sequence[Example]) -> dict[str, Any]:
         return accuracy(predictions, examples)

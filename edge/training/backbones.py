@@ -73,7 +73,7 @@ def train_backbone(
 
     It unpins the backbone from the hub, so checkpoints hold it whole.
     """
-    backbone, device = model.backbone, next(model.parameters()).device
+    backbone, device = model.backbone, model.device
     learner = _Learner(backbone.to(memory_format=torch.channels_last), features, labels).to(device)
     learner.requires_grad_(True).backbone.net.fc.requires_grad_(False)
 

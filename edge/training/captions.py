@@ -1,9 +1,9 @@
-"""Trains a captioner on cached features."""
+"""Trains a captioner on cached features and then, if it asks, together with its backbone."""
 
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from edge.datasets.captions import read_captions, read_official_validation
 from edge.datasets.examples import Example, by_source
 from edge.metrics.captions import caption_scores
 from edge.models.base import Vocabulary
-from edge.models.captioning import END, PAD, CaptionModel
+from edge.models.captioning import END, CaptionModel, CaptionSettings
 from edge.runtime.caption import CaptionPipeline
-from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.media import FrameFeatures, open_features
+from edge.runtime.errors import EdgeError
+from edge.runtime.feeds.host import HostFeed
 from edge.runtime.text import pad
 from edge.training.features import Features, encode_sources
 from edge.training.loop import Schedule, batches_by_length, fit
@@ -29,61 +29,85 @@ from edge.training.vocabulary import caption_vocabulary
 
 log = logging.getLogger(__name__)
 
+Texts = dict[Path, list[list[int]]]
+"""By input, the tokens of each of its captions."""
+
 _BATCH, _LEAST_UPDATES = 128, 300
-_SMOOTHING, _SCORING_BATCH, _SAMPLED = 0.1, 50, 2000
+_SCORING_BATCH, _SAMPLED, _MOST_HELD_OUT = 50, 2000, 512
+_JOINT_IMAGES, _JOINT_SLOWER, _JOINT_SHORTER = 16, 30, 4
 
 
 class CaptionTrainer(Trainer):
+    settings: CaptionSettings
+
     def schedule(self) -> Schedule:
-        """Three epochs, or enough more that a small set gets its updates."""
+        """The model's own epochs, or enough more that a small set gets its updates."""
         batches = math.ceil(sum(len(example.answers) for example in self.training) / _BATCH)
-        return Schedule(max(3, _LEAST_UPDATES // batches), _BATCH, learning_rate=3e-3)
+        return Schedule(max(self.settings.epochs, _LEAST_UPDATES // batches), _BATCH, learning_rate=3e-3)
 
     def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
-        wanted = isinstance(self.settings.media, FrameFeatures)
-        examples = [
-            example for path in paths for example in read_captions(path, "train", self.settings.media)
-        ]
-        if width := self.settings.preprocessing.features or _feature_width(examples):
-            changes: dict[str, Any] = {"features": width, "backbone": "", "revision": ""}
-            self.settings = replace(self.settings, **changes)
-        validation = [example for path in paths for example in read_official_validation(path, wanted)]
-        return (examples, validation) if validation else hold_out(examples)
+        media = self.settings.media
+        examples = [example for path in paths for example in read_captions(path, "train", media)]
+        self._adopt_features(examples)
+        validation = [example for path in paths for example in read_official_validation(path, media)]
+        return (examples, validation[:_MOST_HELD_OUT]) if validation else hold_out(examples)
 
     def vocabulary(self) -> Vocabulary:
         return caption_vocabulary([text for example in self.training for text in example.answers])
 
     def fit(self, model: CaptionModel, schedule: Schedule, fresh: bool = True) -> dict[str, Any]:
         features = encode_sources(model, list(by_source([*self.training, *self.held_out])))
-        rows, tokens = _tokenized(model, self.training, features)
-        lengths, device = torch.tensor(list(map(len, tokens))), next(model.parameters()).device
-        held_out, scores = [e for e in self.held_out if e.source in features.rows], {}
+        texts, held_out = _tokenized(model, self.training, features), _readable(self.held_out, features)
+        if not texts:
+            raise EdgeError(f"no caption with a readable {model.settings.media.noun} is left to train on")
+        rows, tokens = _flat(texts, features)
+        if cut := sum(ids[-1] != END for ids in tokens):
+            log.info("%d of %d captions are learnt only up to max_words", cut, len(tokens))
         if fresh:
-            words = model.vocabulary.tokenizer.get_vocab_size()
-            counts = torch.tensor([token for row in tokens for token in row]).bincount(minlength=words)
-            model.start_from(features.take(rows.unique()[:_SAMPLED]), counts)
-
-        def loss(batch: Tensor) -> Tensor:
-            targets = torch.from_numpy(pad([tokens[index] for index in batch.tolist()])).long().to(device)
-            with mixed_precision(device):
-                hidden = model.hidden(features.take(rows[batch]).to(device), targets)
-                logits = model.decoder.logits(hidden[targets != PAD])
-            # An unknown word is never written, so there is nothing to learn where one stands.
-            wanted = targets[targets != PAD] - END
-            return nn.functional.cross_entropy(
-                logits[:, END:].float(), wanted, ignore_index=-1, label_smoothing=_SMOOTHING
-            )
-
-        def describe() -> str:
-            scores.update(score_features(model, held_out, features) if held_out else {})
-            return f", held-out CIDEr {scores['cider']:.3f}" if scores else ""
+            joined = [[token for ids in each for token in ids] for each in texts.values()]
+            model.start_from(features.take(rows.unique()[:_SAMPLED]), joined)
+        lengths = torch.tensor(list(map(len, tokens)))
 
         def deal() -> list[Tensor]:
             return batches_by_length(torch.arange(len(tokens)), lengths, schedule.batch_size, pooled=16)
 
-        fit(model, schedule, deal, loss, describe, self._resume_file(features.key, model.settings, schedule))
-        describe()
-        return {"captions": len(tokens), "held_out": scores or None}
+        def loss(batch: Tensor) -> Tensor:
+            with mixed_precision(model.device):
+                targets = _padded([tokens[index] for index in batch.tolist()], model)
+                return model.loss(features.take(rows[batch]).to(model.device), targets)
+
+        def describe() -> str:
+            return f", held-out CIDEr {_tuned(model, held_out, features)['cider']:.3f}" if held_out else ""
+
+        run = features.key, model.settings, schedule
+        fit(model, schedule, deal, loss, describe, self._resume_file(*run))
+        if fresh and model.joint:
+            _fit_jointly(model, texts, schedule, self._resume_file(*run, "joint"))
+            features = encode_sources(model, list(by_source(held_out))) if held_out else features
+        return {"captions": len(tokens), "held_out": _tuned(model, held_out, features) if held_out else None}
+
+
+def _fit_jointly(model: CaptionModel, texts: Texts, schedule: Schedule, resume: Path) -> None:
+    """It comes second, since an untrained decoder's gradients would spoil the backbone."""
+    log.info("training the backbone too")
+    sources, epochs = list(texts), math.ceil(schedule.epochs / _JOINT_SHORTER)
+    schedule = replace(schedule, epochs=epochs, learning_rate=schedule.learning_rate / _JOINT_SLOWER)
+    model.backbone.to(memory_format=torch.channels_last).requires_grad_(True)
+
+    def deal() -> Sequence[Tensor]:
+        return torch.randperm(len(sources)).split(_JOINT_IMAGES)
+
+    with closing(HostFeed(model.settings.media)) as feed:
+
+        def loss(batch: Tensor) -> Tensor:
+            chosen = [sources[index] for index in batch.tolist()]
+            pixels = torch.from_numpy(feed.submit(chosen)().pixels).to(model.device)
+            owners = [row for row, source in enumerate(chosen) for _ in texts[source]]
+            with mixed_precision(model.device):
+                features = model.encoder.eval()(pixels)[owners]  # BatchNorm keeps its statistics.
+                return model.loss(features, _padded([ids for s in chosen for ids in texts[s]], model))
+
+        fit(model, schedule, deal, loss, str, resume)
 
 
 def score_features(model: CaptionModel, examples: Sequence[Example], features: Features) -> dict[str, float]:
@@ -94,41 +118,39 @@ def score_features(model: CaptionModel, examples: Sequence[Example], features: F
 def caption_features(model: CaptionModel, features: Tensor) -> list[str]:
     """The float model's captions, from what its encoder gave."""
     stages = model.stages()
-    stages["encode"] = replace(stages["encode"], module=nn.Identity())
+    stages["encode"] = replace(stages["encode"], module=nn.Identity(), example=stages["prefill"].example)
     with closing(reference_pipeline(model, stages)) as pipeline:
         assert isinstance(pipeline, CaptionPipeline)
         return [c.text for part in features.split(_SCORING_BATCH) for c in pipeline.infer(part.numpy())]
 
 
-def _tokenized(
-    model: CaptionModel, examples: Sequence[Example], features: Features
-) -> tuple[Tensor, list[list[int]]]:
-    """Each caption's row of features, and its tokens. One that is over `max_words` teaches no ending."""
-    pairs = [
-        (features.rows[e.source], text) for e in examples if e.source in features.rows for text in e.answers
-    ]
-    encodings = model.vocabulary.tokenizer.encode_batch([text for _, text in pairs])
-    usable = [(row, e.ids) for (row, _), e in zip(pairs, encodings, strict=True) if e.ids]
-    if not usable:
-        raise EdgeError(f"no caption with a readable {model.settings.media.noun} is left to train on")
-    most = model.settings.max_words
-    if long := sum(len(ids) > most for _, ids in usable):
-        log.info(
-            "%d of %d captions are learnt up to their first %d words (max_words)", long, len(usable), most
-        )
-    return torch.tensor([row for row, _ in usable]), [[*ids, END][:most] for _, ids in usable]
+def _tuned(model: CaptionModel, held_out: Sequence[Example], features: Features) -> dict[str, float]:
+    """Tunes the model on these examples, and scores it on them."""
+    rows, tokens = _flat(_tokenized(model, held_out, features), features)
+    if tokens:
+        model.tune(features.take(rows[:_SAMPLED]).to(model.device), _padded(tokens[:_SAMPLED], model))
+    return score_features(model, held_out, features)
 
 
-def _feature_width(examples: Sequence[Example]) -> int:
-    """That of the first readable file, if the examples name `.npy` files. Otherwise 0."""
-    kinds = {source.suffix.lower() == FrameFeatures.suffixes for source in by_source(examples)}
-    if len(kinds) > 1:
-        raise EdgeError("the data mixes videos and .npy features; a model learns from one kind")
-    for source in by_source(examples) if True in kinds else ():
-        with suppress(InputError):
-            return open_features(source).shape[1]
-    if True in kinds:
-        raise EdgeError(
-            f"none of the feature files, such as {examples[0].source}, holds (frames, width) numbers"
-        )
-    return 0
+def _readable(examples: Sequence[Example], features: Features) -> list[Example]:
+    return [example for example in examples if example.source in features.rows]
+
+
+def _tokenized(model: CaptionModel, examples: Sequence[Example], features: Features) -> Texts:
+    """A caption that is over `max_words` teaches no ending."""
+    texts, most = {}, model.settings.max_words
+    for source, group in by_source(_readable(examples, features)).items():
+        encodings = model.vocabulary.tokenizer.encode_batch([text for e in group for text in e.answers])
+        if usable := [[*encoding.ids, END][:most] for encoding in encodings if encoding.ids]:
+            texts[source] = usable
+    return texts
+
+
+def _flat(texts: Texts, features: Features) -> tuple[Tensor, list[list[int]]]:
+    """Each caption's row of features, and its tokens."""
+    rows = [features.rows[source] for source, each in texts.items() for _ in each]
+    return torch.tensor(rows), [ids for each in texts.values() for ids in each]
+
+
+def _padded(tokens: Sequence[Sequence[int]], model: CaptionModel) -> Tensor:
+    return torch.from_numpy(pad(tokens)).long().to(model.device)

@@ -51,7 +51,7 @@ def encode_sources(model: Model, sources: Sequence[Path], adapt_on: Sequence[Pat
     with FileLock(folder / ".lock"):
         if adapt_on and isinstance(model, VqaModel):
             _adapt(model, adapt_on, folder / "encoder.safetensors")
-        stage, device = model.stages()["encode"], next(model.parameters()).device
+        stage, device = model.stages()["encode"], model.device
         encoder, record = fuse(stage.module), folder / "progress.json"
         shape = (len(sources), *encoder(*(x.to(device) for x in stage.example(1).values())).shape[1:])
         progress: dict[str, Any] = {"done": 0, "errors": {}}
@@ -80,7 +80,7 @@ def encode_sources(model: Model, sources: Sequence[Path], adapt_on: Sequence[Pat
 
 
 def _adapt(model: VqaModel, images: Sequence[Path], saved: Path) -> None:
-    encoder, device = model.stages()["encode"].module, next(model.parameters()).device
+    encoder, device = model.stages()["encode"].module, model.device
     if not saved.exists():
         log.info("fitting the encoder to the images")
         pixels = []
@@ -110,9 +110,8 @@ def _batch_size(model: Model) -> int:
 
 def _cache_key(model: Model, sources: Sequence[Path], adapt_on: Sequence[Path]) -> str:
     encoder, chosen = model.stages()["encode"].module, set(adapt_on)
-    digest = hashlib.sha256(f"{model.name} {model.settings.preprocessing} {encoder}".encode())
-    state = (model.backbone if adapt_on else encoder).state_dict()  # Adapting replaces the other weights.
-    for weight in (value for key, value in state.items() if ".fc." not in key):
+    digest = hashlib.sha256(f"{model.settings.preprocessing} {encoder}".encode())
+    for weight in (value for key, value in encoder.state_dict().items() if ".fc." not in key):
         digest.update(weight.cpu().numpy().tobytes())
     for path in sources:
         stamp = (status.st_size, status.st_mtime_ns) if path.is_file() and (status := path.stat()) else None

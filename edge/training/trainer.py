@@ -5,7 +5,8 @@ import logging
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -19,7 +20,8 @@ from edge.models.base import Model, Settings, Vocabulary
 from edge.models.checkpoint import Checkpoint
 from edge.models.prompted import PromptedModel
 from edge.quantize import CHECK_IMAGES, Budget, calibrate
-from edge.runtime.errors import EdgeError
+from edge.runtime.errors import EdgeError, InputError
+from edge.runtime.media import Features, FrameFeatures
 from edge.tasks import task_named
 from edge.training.loop import Schedule
 
@@ -83,6 +85,24 @@ class Trainer(ABC):
 
     def calibrate(self, model: Model, budget: Budget) -> Plan:
         return calibrate(model, self.training, self.held_out, budget)
+
+    def _adopt_features(self, examples: Sequence[Example]) -> None:
+        """If the examples name feature files, the model gets their width and no backbone."""
+        media, sources = self.settings.media, list(by_source(examples))
+        reader = media if isinstance(media, Features) else FrameFeatures(0, 0)
+        kinds = {source.suffix.lower() in reader.suffixes.split() for source in sources}
+        if media.column != reader.column or True not in kinds:
+            if isinstance(media, Features):
+                raise EdgeError(f"the settings ask for feature files, and the data names {sources[0].name}")
+            return
+        if False in kinds:
+            raise EdgeError(f"the data mixes {media.column}s and feature files; a model learns from one kind")
+        for source in sources:
+            with suppress(InputError):
+                changes: dict[str, Any] = {"features": reader.stored_width(source)}
+                self.settings = replace(self.settings, **changes, backbone="", revision="")
+                return
+        raise EdgeError(f"none of the feature files, such as {sources[0]}, holds (rows, width) numbers")
 
     def _resume_file(self, *run: object) -> Path:
         """Where `loop.fit` keeps its state for this run of this data."""

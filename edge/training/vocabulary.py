@@ -7,9 +7,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from edge.datasets.examples import Example
 from edge.metrics.vqa import normalize
+from edge.models import blanks
 from edge.models.base import Vocabulary
 from edge.models.captioning import SPECIAL_TOKENS
 from edge.runtime.errors import EdgeError
+from edge.runtime.text import BLANK
 
 MAX_WORDS, MAX_ANSWERS = 16_000, 3_000
 _SMALL_SET = 2_000
@@ -18,6 +20,18 @@ _LETTERS = r"[^\W\p{Han}]+"
 
 
 def question_vocabulary(examples: Sequence[Example]) -> Vocabulary:
+    questions = [example.question for example in examples]
+    return Vocabulary(_tokenizer(questions, _LETTERS, SPECIAL_TOKENS[:2]), _answers(examples))
+
+
+def blank_vocabulary(examples: Sequence[Example]) -> Vocabulary:
+    """A run of underscores is one token, unless it is a single one inside a word."""
+    blank = normalizers.Replace(Regex(r"_{2,}|(?<!\w)_(?!\w)"), f" {BLANK} ")
+    sentences = [example.question for example in examples]
+    return Vocabulary(_tokenizer(sentences, _LETTERS, blanks.SPECIAL_TOKENS, blank), _answers(examples))
+
+
+def _answers(examples: Sequence[Example]) -> list[str]:
     answers: dict[str, float] = defaultdict(float)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for example in examples:
@@ -30,7 +44,7 @@ def question_vocabulary(examples: Sequence[Example]) -> Vocabulary:
     ]
     if len(labels) < 2:
         raise EdgeError("training needs at least two different answers that recur")
-    return Vocabulary(_tokenizer([e.question for e in examples], _LETTERS, SPECIAL_TOKENS[:2]), labels)
+    return labels
 
 
 def caption_vocabulary(captions: Sequence[str]) -> Vocabulary:
@@ -43,16 +57,18 @@ def caption_vocabulary(captions: Sequence[str]) -> Vocabulary:
     return Vocabulary(tokenizer, [])
 
 
-def _tokenizer(texts: Sequence[str], word: str, special: Sequence[str]) -> Tokenizer:
+def _tokenizer(
+    texts: Sequence[str], word: str, special: Sequence[str], *more: normalizers.Normalizer
+) -> Tokenizer:
     tokenizer = Tokenizer(models.WordLevel(unk_token="<unk>"))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase(), *more])
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rf"\p{{Han}}|{word}"), "removed", invert=True)
     split, clean = tokenizer.pre_tokenizer.pre_tokenize_str, tokenizer.normalizer.normalize_str
     counts, least = (
         Counter(piece for text in texts for piece, _ in split(clean(text))),
         _least_count(len(texts)),
     )
-    known = [*special, *(piece for piece, count in counts.most_common(MAX_WORDS) if count >= least)]
+    known = dict.fromkeys([*special, *(piece for piece, n in counts.most_common(MAX_WORDS) if n >= least)])
     tokenizer.model = models.WordLevel({piece: index for index, piece in enumerate(known)}, unk_token="<unk>")
     return tokenizer
 

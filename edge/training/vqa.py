@@ -1,12 +1,13 @@
 """Trains a question answerer on cached features."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from edge.datasets.examples import Example, by_source
@@ -23,17 +24,21 @@ from edge.training.vocabulary import question_vocabulary
 
 log = logging.getLogger(__name__)
 
-_BORROW_SHARE, _MAX_REPEATS = 0.5, 3
+_BORROW_SHARE, _MAX_REPEATS, _SAMPLED = 0.5, 3, 2000
 
 
 class VqaTrainer(Trainer):
+    question_ids = staticmethod(token_ids)
+
     def schedule(self) -> Schedule:
         return Schedule(epochs=25, batch_size=128, learning_rate=2e-3)
 
     def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
-        examples = [e for path in paths for e in read_questions(path, "train", ("question", "answer"))]
+        media = self.settings.media
+        examples = [e for path in paths for e in read_questions(path, "train", ("question", "answer"), media)]
         if not by_source(examples):
             raise EdgeError("training needs questions with an image column")
+        self._adopt_features(examples)
         return hold_out(examples)
 
     def vocabulary(self) -> Vocabulary:
@@ -42,12 +47,15 @@ class VqaTrainer(Trainer):
     def fit(self, model: VqaModel, schedule: Schedule, fresh: bool = True) -> dict[str, Any]:
         images = list(by_source(self.training))
         features = encode_sources(
-            model, [*images, *by_source(self.held_out)], adapt_on=images if fresh else ()
+            model,
+            [*images, *by_source(self.held_out)],
+            adapt_on=images if fresh and model.adapts_encoder else (),
         )
         training, held_out = (
-            _Questions(model, [e for e in side if e.source is None or e.source in features.rows], features)
-            for side in (self.training, self.held_out)
+            _Questions(model, side, features, self.question_ids) for side in (self.training, self.held_out)
         )
+        if fresh and features.rows:
+            model.centre_on(features.take(torch.tensor([*features.rows.values()][:_SAMPLED])))
         resume = self._resume_file(features.key, model.settings, schedule)
         fit(model, schedule, _Epochs(training, schedule.batch_size), training.loss, held_out.describe, resume)
         return {"questions": len(training.examples), "held_out": held_out.accuracy()}
@@ -56,13 +64,19 @@ class VqaTrainer(Trainer):
 class _Questions:
     """Examples in the model's terms. A batch is their indices, and each one's row of features or -1."""
 
-    def __init__(self, model: VqaModel, examples: Sequence[Example], features: Features) -> None:
+    def __init__(
+        self,
+        model: VqaModel,
+        examples: Sequence[Example],
+        features: Features,
+        ids_of: Callable[[Tokenizer, str], list[int]],
+    ) -> None:
         self.model, self.features = model, features
         self.examples: list[Example] = []
         self.tokens: list[list[int]] = []
-        for example in examples:
+        for example in (e for e in examples if e.source is None or e.source in features.rows):
             try:
-                self.tokens.append(token_ids(model.vocabulary.tokenizer, example.question))
+                self.tokens.append(ids_of(model.vocabulary.tokenizer, example.question))
                 self.examples.append(example)
             except InputError as error:
                 log.warning("skipping %.60r: %s", example.question, error)
@@ -74,7 +88,7 @@ class _Questions:
         ]
 
     def logits(self, indices: Tensor, rows: Tensor) -> Tensor:
-        device = next(self.model.parameters()).device
+        device = self.model.device
         tokens = torch.from_numpy(pad([self.tokens[index] for index in indices.tolist()]))
         seen = (rows >= 0).nonzero()[:, 0]
         return self.model.logits(
@@ -112,7 +126,9 @@ class _Epochs:
             (learnable & has).nonzero()[:, 0] for has in (self._rows >= 0, self._rows < 0)
         )
         if not len(pictured):
-            raise EdgeError("no question with a readable image is left to train on")
+            raise EdgeError(
+                f"no question with a readable {questions.model.settings.media.noun} is left to train on"
+            )
         repeats = min(max(len(self._orphans) // len(pictured), 1), _MAX_REPEATS)
         self._indices = torch.cat([pictured.repeat(repeats), self._orphans])
         orphans = [questions.examples[index] for index in self._orphans.tolist()]

@@ -77,6 +77,9 @@ class Backend(ABC):
         """Waits for an output and returns it on the host."""
         return tensor
 
+    def fetch_all(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+        return {name: self.fetch(tensor) for name, tensor in tensors.items()}
+
     @abstractmethod
     def close(self) -> None:
         """Frees the backend's memory."""

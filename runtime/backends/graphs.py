@@ -26,7 +26,7 @@ Buffers = dict[str, DeviceArray]
 def default_batch_size(gpu: Gpu | None, bundle: Bundle) -> int:
     """Smaller on a Jetson, where the GPU shares the board's memory, and for many or large frames."""
     (rows, frames), inputs = (16, 32) if gpu and gpu.integrated else (128, 512), bundle.manifest.preprocessing
-    tiles = math.ceil(inputs.image_size / 256) ** 2 if bundle.manifest.prompt else 1
+    tiles = math.ceil(inputs.image_size / 256) ** 2
     return min(rows, max(frames // inputs.images // tiles, 1))
 
 

@@ -28,7 +28,7 @@ _SLACK_SECONDS = 0.25
 
 
 class VideoFile:
-    """Opens a path or encoded bytes, and reads its timeline. It serves one call of `clip` or `windows`."""
+    """Opens a path or encoded bytes, and reads its timeline. It serves one call for pixels."""
 
     def __init__(self, source: Any, threads: int = 1, filter: str = "bilinear") -> None:
         self._source, self._threads, self._filter, self._opened = source, threads, filter, ExitStack()
@@ -59,6 +59,9 @@ class VideoFile:
 
     def clip(self, count: int, size: int | None) -> np.ndarray:
         return np.stack(list(self._pixels(self.spread(count), size)))
+
+    def frame_at(self, seconds: float) -> np.ndarray:
+        return next(self._pixels(self.timeline.showing(np.array([seconds])), None))
 
     def windows(self, seconds: float, count: int, size: int) -> Iterator[Window]:
         """A window for each `seconds`. A rest under half as long joins the last."""

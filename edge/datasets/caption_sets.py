@@ -1,0 +1,101 @@
+"""Public caption sets that come in splits: MSR-VTT, Flickr8k, COCO's captions JSON and Karpathy's."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from edge.datasets.examples import parsing
+from edge.datasets.rows import read_lines
+from edge.runtime.errors import EdgeError
+
+Captions = dict[str, list[str]]
+"""By the id of an image or a video."""
+
+_FLICKR = "*8k.token.txt"
+_LAYOUTS = ("*videodatainfo*.json", "dataset_*.json", "captions_*.json", "annotations/captions_*.json")
+_SPLIT_NAMES = {"validate": "val", "restval": "train"}
+
+
+@dataclass
+class CaptionSet:
+    folder: Path
+    """Its inputs are here or below."""
+    splits: dict[str, Captions] = field(default_factory=lambda: defaultdict(dict))
+    """`train`, `val` and `test`."""
+    names: dict[str, str] = field(default_factory=dict)
+    """By id, the files that are not named by it."""
+
+    def add(self, split: str, key: object, texts: list[str]) -> None:
+        if texts:
+            self.splits[_SPLIT_NAMES.get(split, split)][str(key)] = texts
+
+
+def find_set(path: Path) -> CaptionSet | None:
+    """The set that `path` is a file of, or the folder of."""
+    if path.is_dir():
+        for pattern in (_FLICKR, f"*/{_FLICKR}", *_LAYOUTS):
+            if files := sorted(file for file in path.glob(pattern) if not file.name.startswith(".")):
+                return _flickr(files[0], path) if _FLICKR in pattern else _json_set(files, path)
+        return None
+    nested = path.parent.name.lower() in ("annotations", "flickr8k_text")
+    folder = path.resolve().parents[1] if nested else path.parent
+    if path.match(_FLICKR):
+        return _flickr(path, folder)
+    return _json_set([path], folder) if path.suffix.lower() == ".json" else None
+
+
+def grouped(pairs: Iterable[tuple[object, str]]) -> Captions:
+    captions = defaultdict(list)
+    for key, text in pairs:
+        if text.strip():
+            captions[str(key)].append(text.strip())
+    return dict(captions)
+
+
+def _flickr(file: Path, folder: Path) -> CaptionSet:
+    """Without the lists of its splits, the whole file serves for any."""
+    lines = (line.split(maxsplit=1) for line in read_lines(file))
+    captions = grouped((Path(cells[0].partition("#")[0]).stem, cells[1]) for cells in lines if len(cells) > 1)
+    found = CaptionSet(folder)
+    for split, word in (("train", "train"), ("val", "dev"), ("test", "test")):
+        for listing in file.parent.glob(f"Flickr_8k.{word}Images.txt"):
+            for key in (Path(line.strip()).stem for line in read_lines(listing)):
+                found.add(split, key, captions.get(key, []))
+    found.splits = found.splits or defaultdict(dict, train=captions, test=captions)
+    return found
+
+
+def _json_set(files: list[Path], folder: Path) -> CaptionSet:
+    found = CaptionSet(folder)
+    for file in files:
+        with parsing(file, "in the format of MSR-VTT, of COCO's captions or of Karpathy's splits"):
+            document = json.loads(file.read_bytes())
+            if "annotations" in document:
+                own = ["train" if "train" in file.name else "test"]
+                _add_coco(found, document, own if len(files) > 1 else ["train", "test"])
+            elif "videos" in document:
+                captions = grouped((entry["video_id"], entry["caption"]) for entry in document["sentences"])
+                for video in document["videos"]:
+                    found.add(video["split"], video["video_id"], captions.get(str(video["video_id"]), []))
+            elif len(files) > 1:
+                raise EdgeError(f"{folder} holds {', '.join(f.name for f in files)}; name the file to use")
+            else:
+                _add_karpathy(found, document)
+    return found
+
+
+def _add_coco(found: CaptionSet, document: Any, splits: list[str]) -> None:
+    captions = grouped((note["image_id"], note["caption"]) for note in document["annotations"])
+    found.names |= {str(i["id"]): i["file_name"] for i in document.get("images", []) if "file_name" in i}
+    for split in splits:
+        found.splits[split] |= captions
+
+
+def _add_karpathy(found: CaptionSet, document: Any) -> None:
+    for image in document["images"]:
+        key = str(image.get("cocoid", Path(image["filename"]).stem))
+        found.names[key] = str(Path(image.get("filepath", ""), image["filename"]))
+        found.add(image["split"], key, [sentence["raw"].strip() for sentence in image["sentences"]])

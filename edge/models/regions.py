@@ -1,0 +1,123 @@
+"""A photo's regions, projected to a model's width: grid cells, detections, or another program's features."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from edge.models.backbone import STRIDE, Backbone
+from edge.models.base import Settings, noise, require_choice, require_range
+from edge.models.detector import COCO_CLASSES, FEATURES, REGIONS, Detector
+from edge.models.layers import require_width
+from edge.runtime.bundle import Preprocessing
+from edge.runtime.errors import EdgeError
+
+
+@dataclass(frozen=True)
+class RegionSettings(Settings):
+    width: int = 256
+    regions: str = "grid"
+    detector: str = "coco"
+    """For `faster_rcnn`: torchvision's COCO weights, or a file of the user's."""
+    detector_classes: int = COCO_CLASSES
+    proposals: int = 300
+    features: int = 2048
+    """For `precomputed`: their width, which training finds by itself."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_width(self.width, 2048)
+        require_choice("regions", self.regions, tuple(ENCODERS))
+        require_range("proposals", self.proposals, REGIONS, 1000)
+        require_range("features", self.features, 1, 65_536)
+        require_range("detector_classes", self.detector_classes, 2, 10_000)
+        if self.regions == "faster_rcnn" and self.image_size % STRIDE:
+            raise EdgeError(f"a detector's image_size must be a multiple of {STRIDE}, not {self.image_size}")
+
+    def changed(self, changes: Mapping[str, str]) -> Settings:
+        """A detector needs larger pictures."""
+        switched = changes.get("regions") == "faster_rcnn" and self.regions != "faster_rcnn"
+        return super().changed({"image_size": "640", **changes} if switched else changes)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        if self.regions == "precomputed":
+            return Preprocessing(self.image_size, features=self.features, regions=REGIONS)
+        return super().preprocessing
+
+    @property
+    def grid(self) -> int:
+        """Its side, or 0 if each region carries its box in its last four values."""
+        return math.ceil(self.image_size / STRIDE) if self.regions == "grid" else 0
+
+    @property
+    def region_shape(self) -> tuple[int, int]:
+        return (self.grid**2, self.width) if self.grid else (REGIONS, self.width + 4)
+
+
+class RegionEncoder(nn.Module):
+    project: nn.Conv2d | nn.Linear
+
+    def __init__(self, channels: int, width: int, spatial: bool = False) -> None:
+        super().__init__()
+        if width > channels:
+            raise EdgeError(f"width must not exceed the regions' {channels} features")
+        self.project = nn.Conv2d(channels, width, 1) if spatial else nn.Linear(channels, width)
+        self.norm = nn.LayerNorm(width, eps=1e-3)
+        # The same start for every seed lets runs share their cached features.
+        self._set(noise(width, channels) / channels**0.5, torch.zeros(width))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        found = self.regions(inputs)
+        return torch.cat([self.norm(self.project(found[0])), found[1]], 2)
+
+    def regions(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """`(B, regions, channels)` features, and any boxes."""
+        return inputs[..., :-4], inputs[..., -4:]
+
+    @torch.no_grad()
+    def fit_projection(self, batches: Iterable[Tensor]) -> None:
+        """Principal components, half whitened. They need no labels, so they cannot overfit a small set."""
+        cells = torch.cat([self.regions(batch)[0].flatten(0, 1) for batch in batches])
+        variances, axes = torch.linalg.eigh(cells.T.cov().double())
+        variances = variances[-len(self.project.weight) :].clamp(min=1e-4 * float(variances[-1]) + 1e-12)
+        weight = axes[:, -len(variances) :].T / variances[:, None] ** 0.25 / variances.sqrt().mean().sqrt()
+        self._set(weight, -weight @ cells.mean(0).double())
+
+    def _set(self, weight: Tensor, bias: Tensor) -> None:
+        self.project.load_state_dict({"weight": weight.reshape(self.project.weight.shape), "bias": bias})
+
+
+class GridEncoder(RegionEncoder):
+    """The cells of the backbone's last feature map."""
+
+    def __init__(self, settings: RegionSettings) -> None:
+        backbone = Backbone(settings.backbone, settings.dropped)
+        super().__init__(backbone.channels, settings.width, spatial=True)
+        self.backbone = backbone
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.norm(self.project(self.backbone(inputs)).flatten(2).transpose(1, 2))
+
+    def regions(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        return (self.backbone(inputs).flatten(2).transpose(1, 2),)
+
+
+class DetectionEncoder(RegionEncoder):
+    def __init__(self, settings: RegionSettings) -> None:
+        super().__init__(FEATURES, settings.width)
+        backbone = Backbone(settings.backbone, settings.dropped)
+        self.detector = Detector(backbone, settings.image_size, settings.proposals, settings.detector_classes)
+
+    def regions(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.detector(inputs)
+
+
+class PrecomputedEncoder(RegionEncoder):
+    def __init__(self, settings: RegionSettings) -> None:
+        super().__init__(settings.features, settings.width)
+
+
+ENCODERS = {"grid": GridEncoder, "faster_rcnn": DetectionEncoder, "precomputed": PrecomputedEncoder}

@@ -1,0 +1,1 @@
+"""Summaries of many captions, by topic."""
