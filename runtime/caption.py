@@ -104,7 +104,7 @@ class Captioner(Pipeline[Caption]):
                     seconds = {row: window.end - window.start for row, window in enumerate(windows)}
                     batch = Batch(np.stack([window.pixels for window in windows]), {}, seconds)
                     for (caption,), window in zip(
-                        self._results(batch, [[""]] * len(windows)), windows, strict=True
+                        self.run_batch(batch, [[""]] * len(windows)), windows, strict=True
                     ):
                         yield replace(caption, start=window.start, end=window.end, dropped=window.dropped)
         except InputError as error:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ from edge.runtime.gpu import Gpu
 
 log = logging.getLogger(__name__)
 
-_LIMITS = "limits.json"
+_LIMITS, _BOARD_WORKSPACE_MIB = "limits.json", 1024
 _RTX_CAPABILITIES = ((8, 6), (8, 9), (12, 0))
 """The GPUs that run what TensorRT-RTX builds by default, which needs no GPU to build."""
 
@@ -119,7 +119,12 @@ class EngineCache:
         saved = [folder / _LIMITS for folder in self._folders if (folder / _LIMITS).is_file()]
         with suppress(OSError, ValueError, TypeError):
             return Limits(**json.loads(max(saved, key=lambda path: path.stat().st_mtime).read_bytes()))
-        return Limits(default_batch_size(self._gpu, self._bundle))
+        return self.usual_limits()
+
+    def usual_limits(self) -> Limits:
+        """TensorRT would take all of a GPU's memory as its workspace, which on a Jetson is the board's."""
+        shared = self._gpu is not None and self._gpu.integrated
+        return Limits(default_batch_size(self._gpu, self._bundle), _BOARD_WORKSPACE_MIB if shared else None)
 
     def build_all(self, limits: Limits) -> Path:
         """Builds every graph, and makes `limits` the default for later loads. Returns the engines' folder."""
@@ -184,8 +189,9 @@ def build_engines(bundle: Bundle, device: int, max_batch: int | None, workspace_
         with suppress(UnavailableError):
             gpu = stack.enter_context(closing(Gpu(device)))
             stack.enter_context(gpu.current())
-        limits = Limits(default_batch_size(gpu, bundle) if max_batch is None else max_batch, workspace_mib)
-        return EngineCache(bundle, gpu).build_all(limits)
+        engines, given = EngineCache(bundle, gpu), {"max_batch": max_batch, "workspace_mib": workspace_mib}
+        chosen = {key: value for key, value in given.items() if value is not None}
+        return engines.build_all(replace(engines.usual_limits(), **chosen))
 
 
 def _digest(data: bytes) -> str:

@@ -121,11 +121,16 @@ class Gpu:
         call("cuMemsetD8Async", array.pointer, 0, array.nbytes, self.stream)
         return array
 
-    def pinned(self, like: DeviceArray) -> np.ndarray:
-        """Host memory that the GPU copies from without stopping the caller."""
-        address = self._own(call("cuMemHostAlloc", like.nbytes, 0), "cuMemFreeHost")
-        memory = (ctypes.c_byte * like.nbytes).from_address(int(address))
-        return np.frombuffer(memoryview(memory), like.dtype).reshape(like.shape)
+    def pinned(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """Zeros in host memory that the GPU can copy from without stopping the caller, or read in place."""
+        size, flags = math.prod(shape) * np.dtype(dtype).itemsize, driver().CU_MEMHOSTALLOC_DEVICEMAP
+        address = int(self._own(call("cuMemHostAlloc", size, flags), "cuMemFreeHost"))
+        ctypes.memset(address, 0, size)
+        return np.frombuffer(memoryview((ctypes.c_byte * size).from_address(address)), dtype).reshape(shape)
+
+    def mapped(self, pinned: np.ndarray) -> DeviceArray:
+        pointer = call("cuMemHostGetDevicePointer", pinned.ctypes.data, 0)
+        return DeviceArray(int(pointer), pinned.shape, pinned.dtype)
 
     def copy(self, target: DeviceArray, source: DeviceArray | np.ndarray) -> None:
         if isinstance(source, DeviceArray):

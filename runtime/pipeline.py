@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -52,7 +52,7 @@ class Result:
 
 def batches(
     feed: HostFeed, inputs: Iterable[tuple[Any, Item]], size: int
-) -> Iterator[tuple[Batch, list[Item]]]:
+) -> Generator[tuple[Batch, list[Item]]]:
     """Decodes `(source, item)` pairs in batches, in order. The next batch decodes while the caller works.
 
     If `inputs` raises, what it gave before is still delivered.
@@ -89,7 +89,7 @@ class Pipeline(ABC, Generic[Kind]):
         self._require_open()
         listed = ((source, [asked] if isinstance(asked, str) else list(asked)) for source, asked in requests)
         for batch, questions in batches(self.feed, listed, self.backend.batch_size):
-            yield from self._results(batch, questions)
+            yield from self.run_batch(batch, questions)
             self._require_open()
 
     def run_encoder(self, pixels: Tensor) -> dict[str, Tensor]:
@@ -108,7 +108,7 @@ class Pipeline(ABC, Generic[Kind]):
         self.close()
 
     @abstractmethod
-    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
+    def run_batch(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
         """For each row, a result for each of its questions."""
 
     def _one(self, source: Any, questions: Iterable[str]) -> list[Kind]:
@@ -149,7 +149,7 @@ class UnaskedPipeline(Pipeline[Kind]):
     def infer(self, pixels: Tensor) -> list[Kind]:
         """The results for one batch, as the feed gives it."""
 
-    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
+    def run_batch(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
         results = {row: self.result.failed(cause) for row, cause in batch.errors.items()}
         if len(results) < len(questions):
             with self._exclusive():

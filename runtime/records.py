@@ -8,7 +8,7 @@ from edge.runtime.classify import Label
 from edge.runtime.pipeline import Result
 
 
-def as_record(result: Result) -> dict[str, Any]:
+def as_record(result: Result, focus: bool = False) -> dict[str, Any]:
     if result.error:
         return {"error": result.error}
     record: dict[str, Any] = {"output": result.text, "score": round(result.score, 4)}
@@ -20,4 +20,9 @@ def as_record(result: Result) -> dict[str, Any]:
         record["topics"] = [{"words": words, "share": round(share, 4)} for words, share in result.topics]
     if result.truncated:
         record["truncated"] = True
+    if focus and result.focus:
+        parts = result.focus._asdict().items()
+        record["focus"] = {
+            key: part.astype(float).round(4).tolist() for key, part in parts if part is not None
+        }
     return record

@@ -29,10 +29,10 @@ def token_ids(tokenizer: Tokenizer, question: str) -> list[int]:
     return ids
 
 
-def sentence_ids(tokenizer: Tokenizer, sentence: str) -> list[int]:
+def sentence_ids(tokenizer: Tokenizer, question: str) -> list[int]:
     """Of a sentence with one word missing."""
-    ids = token_ids(tokenizer, sentence)
-    if (blanks := ids.count(tokenizer.token_to_id(BLANK))) != 1:
+    ids = token_ids(tokenizer, question)
+    if (blanks := [*map(tokenizer.id_to_token, ids)].count(BLANK)) != 1:
         raise InputError(f"the sentence has {blanks or 'no'} blanks; put _____ in place of one word")
     return ids
 

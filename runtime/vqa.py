@@ -78,7 +78,7 @@ class AskedPipeline(Pipeline[Kind]):
     @abstractmethod
     def _ask(self, batch: Batch, seen: Any, questions: list[list[str]]) -> list[list[Kind]]: ...
 
-    def _results(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
+    def run_batch(self, batch: Batch, questions: list[list[str]]) -> list[list[Kind]]:
         with self._exclusive():
             return self._ask(batch, self._look(batch), questions)
 
@@ -131,7 +131,8 @@ class VqaPipeline(AskedPipeline[Answer]):
     def _answers(self, outputs: dict[str, np.ndarray]) -> Iterator[Answer]:
         """Any output that is named as a field of the result fills it."""
         indices, scores = (outputs.pop(name).tolist() for name in ("index", "score"))
-        attention, boxes = outputs.pop("attention", None), outputs.pop("boxes", [None] * len(scores))
+        attention = outputs.pop("attention", None)
+        boxes: Any = outputs.pop("boxes", [None] * len(scores))
         if attention is not None and boxes[0] is None and self.feed.media.column == "image":
             boxes = [grid_boxes(math.isqrt(attention.shape[1]))] * len(scores)
         more = {f.name: outputs[f.name].tolist() for f in fields(self.result) if f.name in outputs}

@@ -6,11 +6,11 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import settings
 from PIL import Image
 
@@ -18,7 +18,9 @@ import edge
 from edge.cpp_ext.build import SOURCES, cached_library, compile_library
 from edge.cpp_ext.library import Library, load_library
 
-HAS_GPU = torch.cuda.is_available()
+if HAS_TORCH := bool(find_spec("torch")):
+    import torch
+HAS_GPU = HAS_TORCH and torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
 
@@ -50,6 +52,8 @@ DROPPABLE = ["layer1.0", "layer1.1", "layer2.1", "layer3.1", "layer3.2", "layer4
 
 
 def pytest_configure():
+    if not HAS_TORCH:
+        return
     from timm.models import ResNet, register_model, resnet  # Not at the top, since it imports Triton.
 
     @register_model
@@ -249,8 +253,13 @@ def export(checkpoint, folder, *options, model="vqa_relation"):
 
 
 @pytest.fixture(scope="session")
-def bundle(checkpoint, tmp_path_factory):
-    return export(checkpoint, tmp_path_factory.mktemp("int8"), "--int8")
+def bundle(request, tmp_path_factory):
+    """With no torch to make one, the newest that is stored."""
+    folder = tmp_path_factory.mktemp("int8")
+    if HAS_TORCH:
+        return export(request.getfixturevalue("checkpoint"), folder, "--int8")
+    shutil.unpack_archive(max((Path(__file__).parent / "stored").iterdir()), folder)
+    return folder / "bundle"
 
 
 @pytest.fixture(scope="session")

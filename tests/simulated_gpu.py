@@ -20,7 +20,7 @@ from edge.runtime.backends import racing
 from edge.runtime.backends import tensorrt as backend
 from edge.runtime.backends.cpu import open_session
 
-_OUTSIDE_A_CONTEXT = ("cuDevice", "cuCtxPush", "cuPointer")
+_OUTSIDE_A_CONTEXT = ("cuDriver", "cuDevice", "cuCtxPush", "cuPointer")
 
 
 def view(pointer, shape, dtype):
@@ -31,7 +31,7 @@ def view(pointer, shape, dtype):
 class Driver:
     def __init__(self):
         self.live, self.calls = {}, []
-        self.recording, self.capability = None, (9, 0)
+        self.recording, self.capability, self.integrated = None, (9, 0), False
         self._ids, self._thread = itertools.count(1), threading.local()
 
     def __getattr__(self, name):
@@ -63,7 +63,14 @@ class Driver:
             case "cuDeviceGetName", length, _:
                 return b"Simulated GPU".ljust(length, b"\0")
             case "cuDeviceGetAttribute", attribute, _:
-                return dict(zip(("MAJOR", "MINOR"), self.capability, strict=True)).get(attribute.name[-5:], 0)
+                values = zip(
+                    ("MAJOR", "MINOR", "INTEGRATED"), (*self.capability, self.integrated), strict=True
+                )
+                return dict(values).get(attribute.name.rpartition("_")[2], 0)
+            case "cuDriverGetVersion", *_:
+                return 13000
+            case "cuMemHostGetDevicePointer", address, _:
+                return real.CUdeviceptr(address)
             case (("cuDevicePrimaryCtxRetain" | "cuPointerGetAttribute"), *_):
                 return real.CUcontext(1)
             case "cuCtxPushCurrent", context:

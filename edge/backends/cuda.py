@@ -2,16 +2,18 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from edge.backends.dense_layers import use_dense_kernels
 from edge.backends.kernel_layers import use_kernels
+from edge.calibration.plan import Plan
 from edge.cpp_ext.modules import kernel_modules
 from edge.models.base import as_tuple
-from edge.models.checkpoint import bundled_checkpoint
+from edge.models.checkpoint import Checkpoint, bundled_checkpoint
 from edge.models.lowering import lower_stages, target_of
 from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import Buffers, GraphBackend, default_batch_size
@@ -22,13 +24,23 @@ from edge.runtime.errors import EdgeError, UnavailableError
 log = logging.getLogger(__name__)
 
 
+def _inductor(module: nn.Module) -> Any:
+    return torch.compile(module, dynamic=False)
+
+
 class CompiledStage:
     """A stage that writes into given tensors. It is compiled for 1 row, a full batch, and the rest."""
 
-    def __init__(self, module: nn.Module, batch_size: int, inputs: Iterable[TensorSpec] = ()) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        batch_size: int,
+        inputs: Iterable[TensorSpec] = (),
+        compile: Callable[[nn.Module], Any] = _inductor,
+    ) -> None:
         self._batch_size, self._switches = batch_size, list(kernel_modules(module).values())
         self._open_axes = [spec.open and 1 + spec.open[0] for spec in inputs]
-        self._compiled = torch.compile(module, dynamic=False)
+        self._compiled = compile(module)
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], kernels: bool) -> None:
@@ -46,6 +58,7 @@ class CompiledStage:
 
 class CudaBackend(GraphBackend):
     name = "cuda"
+    compile = staticmethod(_inductor)
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
         self._compiled: dict[str, list[CompiledStage]] = defaultdict(list)
@@ -56,8 +69,6 @@ class CudaBackend(GraphBackend):
         if not torch.cuda.is_available():
             raise UnavailableError("this PyTorch cannot use the GPU; install a build for your CUDA version")
         checkpoint = bundled_checkpoint(bundle)
-        if checkpoint.plan and self.gpu.capability < (8, 0):
-            raise EdgeError(f"the INT8 kernels need compute capability 8.0, which the {self.gpu.name} lacks")
         batch_size = options.batch_size or default_batch_size(self.gpu, bundle)
         self._device = torch.device("cuda", options.device)
         self._stream = torch.cuda.ExternalStream(int(self.gpu.stream), self._device)
@@ -68,14 +79,19 @@ class CudaBackend(GraphBackend):
         self._capture_stream = torch.cuda.Stream(self._device)
         with torch.cuda.stream(self._stream):
             target, model = target_of(bundle.manifest, self.variant), checkpoint.model
-            # Whether a quantized transformer beats cuBLAS in FP16 depends on the GPU and the sizes.
-            for plan in [checkpoint.plan, None] if checkpoint.plan and model.prompt else [checkpoint.plan]:
+            for plan in self._plans(checkpoint):
                 for name, stage in lower_stages(model, target, plan).items():
-                    module = use_dense_kernels(use_kernels(stage.module)).to(self._device)
-                    self._compiled[name].append(
-                        CompiledStage(module, batch_size, self.stages[name].inputs.values())
-                    )
+                    if stage.quantizable or not self._compiled[name]:
+                        module = use_dense_kernels(use_kernels(stage.module)).to(self._device)
+                        inputs = self.stages[name].inputs.values()
+                        self._compiled[name].append(CompiledStage(module, batch_size, inputs, self.compile))
         return batch_size
+
+    def _plans(self, checkpoint: Checkpoint) -> list[Plan | None]:
+        """One for each form. Whether a quantized transformer beats FP16 depends on the GPU and the sizes."""
+        if checkpoint.plan and self.gpu.capability < (8, 0):
+            raise EdgeError(f"the INT8 kernels need compute capability 8.0, which the {self.gpu.name} lacks")
+        return [checkpoint.plan, None] if checkpoint.plan and checkpoint.model.prompt else [checkpoint.plan]
 
     def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
         log.info("preparing %s for a batch of %d", stage, len(next(iter(inputs.values()))))

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 PEERS = {
     "cpu": ("torch-eager", "torch-compile", "onnxruntime-fp32"),
-    "gpu": ("torch-eager", "torch-compile", "tensorrt-fp16"),
+    "gpu": ("torch-eager", "torch-compile", "torch-tensorrt", "tensorrt-fp16"),
 }
 _ROUNDS, _WARM_UP, _LONG_CALL = 3, 3, 1.0
 
@@ -65,7 +65,7 @@ def run_bench(
     media = pipeline.feed.media
     known = PEERS[backend.variant] + (("torch-dataloader",) if isinstance(media, Clips) else ())
     if bundle.manifest.prompt:
-        known = ("transformers", "transformers-compile", PEERS[backend.variant][-1])
+        known = ("transformers", "transformers-compile", *PEERS[backend.variant][2:])
     if unknown := set(peers or ()) - {*known, "none"}:
         raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
     rows, skipped, races = [], {}, []
@@ -128,6 +128,8 @@ class _Peers:
     ) -> Steps:
         if name == "onnxruntime-fp32":
             return pipeline_steps(open_pipeline(self._float_bundle, backend="cpu"), work)
+        if name == "torch-tensorrt":
+            return pipeline_steps(open_pipeline(self._bundle.path, backend=name), work)
         if name == "tensorrt-fp16":
             tensorrt()  # Raises if it is missing, before any time goes on an export.
             return bare_engine_steps(

@@ -2,13 +2,14 @@
 
 import io
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 
 import typer
 
-from edge.cli import making, running, summarizing
+from edge.cli import deploying, making, running, summarizing
 from edge.runtime.errors import EdgeError, one_line
 
 app = typer.Typer(
@@ -25,9 +26,18 @@ app.command("prune")(making.prune)
 app.command("build")(running.build)
 app.command("bench")(running.bench)
 app.command("summarize")(summarizing.summarize)
+app.command("serve")(deploying.serve)
+app.command("profile")(deploying.profile)
+app.command("doctor")(deploying.doctor)
 app.command("models")(making.models)
 
-_EXPORT_EXTRA = {"torch", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub", "jinja2"}
+_EXTRA_OF = {
+    **dict.fromkeys(("torch", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub"), "export"),
+    **dict.fromkeys(("jinja2", "sklearn"), "summarize"),
+    **dict.fromkeys(("fastapi", "prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
+    **dict.fromkeys(("ray", "pyarrow", "pandas"), "ray"),
+}
+_RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:\d+")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -39,14 +49,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", module="PIL")  # A damaged image is reported as that input's error.
     try:
-        app(arguments, prog_name="edge")
+        given = _with_ray_address(sys.argv[1:] if arguments is None else arguments)
+        app(given, prog_name="edge", obj=given)
     except EdgeError as error:
         cause = str(error)
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _EXPORT_EXTRA:
+        if not (extra := _EXTRA_OF.get((error.name or "").partition(".")[0])):
             raise
-        cause = f"this command needs {error.name}; in edge's source folder, run: pip install '.[export]'"
+        cause = f"this command needs {error.name}; in edge's source folder, run: pip install '.[{extra}]'"
     except OSError as error:
         cause = one_line(error)
     print(f"error: {cause}", file=sys.stderr)
     sys.exit(2)
+
+
+def _with_ray_address(arguments: Sequence[str]) -> list[str]:
+    """Typer has no option whose value may be left out."""
+    pairs = zip(arguments, [*arguments[1:], ""], strict=False)
+    return ["--ray=local" if a == "--ray" and not _RAY_ADDRESS.fullmatch(b) else a for a, b in pairs]

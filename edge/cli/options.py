@@ -1,13 +1,16 @@
 """The options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from edge.runtime.errors import EdgeError
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `edge export` wrote.")]
+Inputs = Annotated[list[str] | None, Argument(metavar="[FILE|DIR]...", help="Images, videos or folders.")]
+Questions = Annotated[list[str] | None, Option("--question", "-q", help="Asked of every input. Repeatable.")]
+Manifest = Annotated[Path | None, Option(help="A ROWS file that lists the inputs, and any questions.")]
 ModelName = Annotated[str, Option("--model", help="One of `edge models`.")]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a model's setting.")]
 Regions = Annotated[str | None, Option(help="For vqa_relation: grid, faster_rcnn or precomputed.")]
@@ -30,6 +33,12 @@ CheckpointPath = Annotated[Path, Option(help="The folder for the new checkpoint.
 Epochs = Annotated[int | None, Option(help="By default, the task's own.")]
 TrainingBatch = Annotated[int | None, Option(help="By default, the task's own.")]
 LearningRate = Annotated[float | None, Option(help="By default, the task's own.")]
+
+
+def load_options(
+    backend: str, feed: str, kernels: bool, batch_size: int | None, device: int
+) -> dict[str, Any]:
+    return {"backend": backend, "feed": feed, "kernels": kernels, "batch_size": batch_size, "device": device}
 
 
 def parse_changes(changes: list[str] | None, regions: str | None = None) -> dict[str, str]:

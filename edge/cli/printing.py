@@ -7,21 +7,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from edge.runtime.caption import Caption
-from edge.runtime.pipeline import Result
 from edge.runtime.records import as_record
 from edge.runtime.text import clock
 
 
-def print_result(name: str, question: str | None, result: Result, as_json: bool, alone: bool) -> None:
-    """`question` is None for a task that takes none. If the result is `alone`, its input is not named."""
-    asked = {} if question is None else {"question": question}
+def print_record(record: dict[str, Any], as_json: bool, alone: bool) -> None:
+    """If the result is `alone`, its input and question are not repeated."""
     if as_json:
-        print(json.dumps({"input": name, **asked, **as_record(result)}))
-    elif result.error:
-        print(printable(f"error: {name}: {result.error}"), file=sys.stderr)
+        print(json.dumps(record), flush=True)
+    elif "error" in record:
+        print(printable(f"error: {record['input']}: {record['error']}"), file=sys.stderr)
     else:
-        cells = [*([] if alone else [name, *asked.values()]), result.text, *_details(as_record(result))]
-        print("\t".join(map(printable, cells)))
+        cells = [record[key] for key in (*("input", "question") * (not alone), "output") if key in record]
+        print("\t".join(map(printable, cells + _details(record))), flush=True)
 
 
 def print_timed(name: str, captions: Iterable[Caption], form: str) -> bool:

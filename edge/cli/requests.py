@@ -2,19 +2,23 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edge.cli.printing import print_result
+from edge.cli.printing import print_record
 from edge.datasets.files import files_in
 from edge.datasets.rows import Row, read_rows
+from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.media import Media
+from edge.runtime.loading import question_use, require_known_task
+from edge.runtime.media import Media, media_of
 from edge.runtime.pipeline import Pipeline
+from edge.runtime.records import as_record
 from edge.runtime.sources import is_address, is_live, public_name
 from edge.runtime.vqa import Answer
+from edge.tasks import task_named
 
 _ROWS_AT_ONCE = 1000
 
@@ -26,16 +30,19 @@ class Request(NamedTuple):
 
 
 def gather_requests(
-    inputs: Sequence[str], questions: Sequence[str] | None, manifest: Path | None, media: Media
+    bundle: Bundle, inputs: Sequence[str], asked: Sequence[str], manifest: Path | None
 ) -> Iterator[Request]:
-    """A lazy stream. Mistakes that concern the whole run are raised at once.
-
-    `questions` is None for a model that takes none, and holds the empty text for one that needs none.
-    """
+    """A lazy stream. Mistakes that concern the whole run are raised at once."""
+    require_known_task(bundle)
+    media, use = media_of(bundle.manifest.preprocessing), question_use(bundle.manifest)
+    if asked and use == "refused":
+        raise EdgeError(f"{bundle.manifest.model} takes no question")
+    questions = None if use == "refused" else list(asked) or [""] * (use == "optional")
     if not inputs and not manifest:
         raise EdgeError(f"name some {media.noun}s, a folder or a --manifest")
     if inputs and questions == []:
-        raise EdgeError('ask something, such as --question "What is this?"')
+        example = task_named(bundle.manifest.task).stock_questions[0]
+        raise EdgeError(f'ask something, such as --question "{example}"')
     names = (
         file
         for name in inputs
@@ -83,18 +90,23 @@ def _manifest_requests(manifest: Path, questions: Sequence[str] | None, media: M
         yield request(run)
 
 
-def run_requests(pipeline: Pipeline[Any], requests: Iterator[Request], as_json: bool, alone: bool) -> bool:
-    """Prints each result as it comes. Returns whether every input got one."""
+def records_of(pipeline: Pipeline[Any], requests: Iterable[Request]) -> Iterator[dict[str, Any]]:
+    """What `--json` prints for each question of each request."""
     ahead, behind = tee(requests)
     stream = pipeline.stream((request.source, request.questions) for request in ahead)
+    for results, request in zip(stream, behind, strict=True):
+        for question, result in zip(request.questions, results, strict=True):
+            asked = {"question": question} if isinstance(result, Answer) else {}
+            yield {"input": request.name, **asked, **as_record(result)}
+
+
+def run_requests(pipeline: Pipeline[Any], requests: Iterator[Request], as_json: bool, alone: bool) -> bool:
+    """Prints each result as it comes. Returns whether every input got one."""
     done = failed = 0
     try:
-        for results, request in zip(stream, behind, strict=True):
-            for question, result in zip(request.questions, results, strict=True):
-                asked = question if isinstance(result, Answer) else None
-                print_result(request.name, asked, result, as_json, alone)
-                done, failed = done + 1, failed + bool(result.error)
-            sys.stdout.flush()
+        for record in records_of(pipeline, requests):
+            print_record(record, as_json, alone)
+            done, failed = done + 1, failed + ("error" in record)
     except EdgeError as error:
         if not done:
             raise

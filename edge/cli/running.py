@@ -2,14 +2,25 @@
 
 import json
 import logging
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from edge import runtime
-from edge.cli.options import AsJson, Backend, BatchSize, BundlePath, Device, Feed, Kernels
+from edge.cli.options import (
+    AsJson,
+    Backend,
+    BatchSize,
+    BundlePath,
+    Device,
+    Feed,
+    Inputs,
+    Kernels,
+    Manifest,
+    Questions,
+    load_options,
+)
 from edge.runtime.errors import EdgeError
 
 log = logging.getLogger(__name__)
@@ -17,19 +28,19 @@ log = logging.getLogger(__name__)
 
 def run(
     bundle: BundlePath,
-    inputs: Annotated[
-        list[str] | None, Argument(metavar="[FILE|DIR]...", help="Images, videos or folders.")
-    ] = None,
-    question: Annotated[
-        list[str] | None, Option("--question", "-q", help="Asked of every image. Repeatable.")
-    ] = None,
-    manifest: Annotated[
-        Path | None, Option(help="A ROWS file that lists the inputs, and any questions.")
-    ] = None,
+    inputs: Inputs = None,
+    question: Questions = None,
+    manifest: Manifest = None,
     every: Annotated[
         float | None, Option(metavar="SECONDS", help="Timed captions of one file, camera or RTSP address.")
     ] = None,
     vtt: Annotated[bool, Option("--vtt", help="With --every, print WebVTT subtitles.")] = False,
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="Save JSON Lines here. A restart skips what is done.")
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="[ADDRESS]", help="Run on Ray: `auto`, HOST:PORT, or a new local cluster.")
+    ] = None,
     backend: Backend = "auto",
     feed: Feed = "auto",
     kernels: Kernels = True,
@@ -40,42 +51,30 @@ def run(
     """Run a model on images or videos."""
     from edge.cli.requests import gather_requests, run_requests
     from edge.runtime.bundle import Bundle
-    from edge.runtime.loading import question_use, require_known_task
-    from edge.runtime.media import Clips, media_of
 
     inputs, opened = inputs or [], Bundle(bundle)
-    require_known_task(opened)
-    media, needs = media_of(opened.manifest.preprocessing), question_use(opened.manifest) == "required"
-    asks = question_use(opened.manifest) != "refused"
-    load = partial(
-        runtime.load,
-        bundle,
-        backend=backend,
-        device=device,
-        batch_size=batch_size,
-        feed=feed,
-        kernels=kernels,
-    )
-    if question and not asks:
-        raise EdgeError(f"{opened.manifest.model} takes no question")
+    options = load_options(backend, feed, kernels, batch_size, device)
     if vtt and (as_json or every is None):
         raise EdgeError("--vtt goes with --every, and not with --json")
-    if every is None:
-        requests = gather_requests(
-            inputs, (question or ([] if needs else [""])) if asks else None, manifest, media
-        )
-        alone = len(inputs) == len(question or [""]) == 1 and not manifest and not Path(inputs[0]).is_dir()
-        with load() as pipeline:
-            whole = run_requests(pipeline, requests, as_json, alone)
-    elif not isinstance(media, Clips):
-        raise EdgeError(f"--every needs a model of videos, and this one takes {media.noun}s")
-    elif len(inputs) != 1 or manifest or question:
-        raise EdgeError("--every takes one file, camera or address, and no question")
-    else:
+    if ray and (not output or device):
+        raise EdgeError("--ray needs --output, the folder for its results, and chooses the devices itself")
+    if every is not None:
         from edge.cli.watching import watch
 
-        with load() as pipeline:
-            whole = watch(pipeline, inputs[0], every, "json" if as_json else "vtt" if vtt else "text")
+        if len(inputs) != 1 or manifest or question or output:
+            raise EdgeError("--every takes one file, camera or address, and no question or --output")
+        whole = watch(opened, inputs[0], every, "json" if as_json else "vtt" if vtt else "text", options)
+    elif output:
+        from edge.cluster.saving import save_results
+
+        whole = save_results(
+            opened, gather_requests(opened, inputs, question or [], manifest), output, ray, options
+        )
+    else:
+        requests = gather_requests(opened, inputs, question or [], manifest)
+        alone = len(inputs) == len(question or [""]) == 1 and not manifest and not Path(inputs[0]).is_dir()
+        with runtime.load(bundle, **options) as pipeline:
+            whole = run_requests(pipeline, requests, as_json, alone)
     if not whole:
         raise Exit(1)
 
@@ -119,9 +118,7 @@ def evaluate(
             raise EdgeError("--episodes is for classifiers")
         examples = task.read(data, "test", media_of(manifest.preprocessing))
         examples = evaluation.with_sources_shuffled(examples) if shuffle_images else examples
-        with runtime.load(
-            bundle, backend=backend, device=device, batch_size=batch_size, feed=feed, kernels=kernels
-        ) as pipeline:
+        with runtime.load(bundle, **load_options(backend, feed, kernels, batch_size, device)) as pipeline:
             if episodes is None:
                 examples = task.in_terms_of(pipeline.tokenizer, pipeline.labels, examples)
                 summary = evaluation.summarize(task, evaluation.predict(pipeline, examples), examples)
@@ -175,6 +172,6 @@ def bench(
     """Time a bundle beside each peer that is installed."""
     from edge.bench.run import print_table, run_bench
 
-    options = {"backend": backend, "feed": feed, "device": device, "kernels": kernels}
+    options = load_options(backend, feed, kernels, None, device)
     result = run_bench(bundle, data, options, batch_size, peer, seconds, baseline)
     print(json.dumps(result)) if as_json else print_table(result)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from edge import runtime
-from edge.cli.options import AsJson, Backend, BatchSize, Device, Feed
+from edge.cli.options import AsJson, Backend, BatchSize, Device, Feed, load_options
 from edge.runtime.errors import EdgeError
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def summarize(
     if source is None and first.is_dir():
         raise EdgeError("give a bundle and then the folder or video to caption, or a file of captions")
     failed: list[str] = []
-    options = {"backend": backend, "feed": feed, "batch_size": batch_size, "device": device}
+    options = load_options(backend, feed, True, batch_size, device)
     entries = read_entries(first) if source is None else _captioned(first, source, every, options, failed)
     found = album.summarize(entries, ratio, topics)
     if as_html:

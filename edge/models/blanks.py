@@ -67,7 +67,7 @@ class Reader(nn.Module):
         # Read backward, the padding comes first. With its gates at zero, it leaves the state at zero.
         gates = torch.where(_both_ways(*[present[..., None].to(gates.dtype)] * 2) > 0, gates, 0)
         hidden = cell = torch.zeros_like(gates[:, :, 0, : self.side])
-        outputs, cells = [], []
+        outputs, cells = list[Tensor](), list[Tensor]()
         for step in gates.unbind(2):
             hidden, cell = lstm(step + hidden @ self.from_state, cell)
             outputs, cells = [*outputs, hidden], [*cells, cell]

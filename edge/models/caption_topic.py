@@ -96,7 +96,7 @@ class CaptionTopic(CaptionNic):
         super().start_from(features, texts)
         tokenizer = self.vocabulary.tokenizer
         sample = texts[:: -(-len(texts) // _DOCUMENTS)]
-        documents = [[tokenizer.id_to_token(token) for token in text if token > END] for text in sample]
+        documents = [[str(tokenizer.id_to_token(token)) for token in text if token > END] for text in sample]
         words, weights, names = latent_topics(documents, self.settings.topics)
         rows, likelihoods = [*map(tokenizer.token_to_id, words)], torch.tensor(weights.T).to(self.topic_words)
         self.topic_words[rows] = likelihoods.half().float()

@@ -4,6 +4,7 @@ import math
 import pickle
 import re
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -134,7 +135,7 @@ class Detector(nn.Module):
 
     def __init__(self, backbone: Backbone, size: int, proposals: int, classes: int) -> None:
         super().__init__()
-        widths = [level["num_chs"] for level in backbone.net.feature_info[1:]]
+        widths: list[Any] = [level["num_chs"] for level in backbone.net.feature_info[1:]]
         self.backbone = backbone
         self.inner_blocks = nn.ModuleList(nn.Conv2d(width, _CHANNELS, 1) for width in widths)
         self.layer_blocks = nn.ModuleList(nn.Conv2d(_CHANNELS, _CHANNELS, 3, padding=1) for _ in widths)
@@ -146,7 +147,7 @@ class Detector(nn.Module):
         self.propose, self.head = Proposer(size, proposals), RegionHead(size, classes)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        maps, above = [], None
+        maps, above = list[Tensor](), None
         for level, inner, outer in [
             *zip(self.backbone.levels(image), self.inner_blocks, self.layer_blocks, strict=True)
         ][::-1]:
@@ -178,7 +179,9 @@ class Detector(nn.Module):
 def _torchvision_weights(source: str) -> dict[str, Tensor]:
     if source != "coco":
         safe = Path(source).suffix == ".safetensors"
-        saved = safetensors.torch.load_file(source) if safe else torch.load(source, "cpu", weights_only=True)
+        saved: Any = (
+            safetensors.torch.load_file(source) if safe else torch.load(source, "cpu", weights_only=True)
+        )
         return saved.get("model", saved)
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
@@ -195,7 +198,7 @@ def _renamed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         r"rpn\.head\.bbox_pred": "propose.deltas",
         r"roi_heads\.box_\w+?\.": "head.",
     }
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, value in weights.items():
         for old, new in names.items():
             key = re.sub(f"^{old}", new, key)

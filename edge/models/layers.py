@@ -103,6 +103,7 @@ class Attention(nn.Module):
     def __init__(self, width: int, threshold: float = -math.inf, filtered: bool = False) -> None:
         super().__init__()
         self.query, self.attend = nn.Linear(width, width), SparseAttention(threshold)
+        self.threshold = threshold
         self.filter = nn.Linear(2 * width, 2 * width) if filtered else None
 
     def forward(self, states: Tensor, memory: Tensor, *visible: Tensor) -> Tensor:
@@ -112,7 +113,7 @@ class Attention(nn.Module):
     def with_weights(self, states: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Also gives `(B, Q, N)`, to show where the model looked."""
         query = self.query(states)[:, None]
-        weights = attention_weights(query, memory, None, **self.attend.attributes(query))
+        weights = attention_weights(query, memory, None, self.threshold, query.shape[3] ** -0.5)
         return self._read(states, query, memory), weights[:, 0].detach()
 
     def _read(self, states: Tensor, query: Tensor, memory: Tensor, *visible: Tensor) -> Tensor:

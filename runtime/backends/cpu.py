@@ -8,6 +8,7 @@ import onnxruntime
 from edge.runtime.backends.contract import Backend, Options, Tensor
 from edge.runtime.bundle import Bundle
 from edge.runtime.machine import usable_cores
+from edge.runtime.tracing import span
 
 
 def open_session(
@@ -42,7 +43,8 @@ class CpuBackend(Backend):
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         names = list(self.stages[stage].outputs)
-        return dict(zip(names, self._sessions[stage].run(names, dict(inputs)), strict=True))
+        with span(stage):
+            return dict(zip(names, self._sessions[stage].run(names, dict(inputs)), strict=True))
 
     def close(self) -> None:
         self._sessions.clear()

@@ -14,9 +14,10 @@ import numpy as np
 
 from edge.runtime.backends.contract import Backend, Options, Tensor
 from edge.runtime.backends.racing import Race, Replay, race, why_no_kernels
-from edge.runtime.bundle import Bundle, TensorSpec
+from edge.runtime.bundle import Bundle, StageSpec, TensorSpec
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.gpu import CAPTURE_LOCK, DeviceArray, Gpu, call
+from edge.runtime.tracing import span
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,10 @@ class _Slot:
     inputs: Buffers
     outputs: Buffers
     copied: Any
-    """An event that follows the last copy out of `staging`."""
+    """An event that follows the last read of `staging`."""
     staging: dict[str, np.ndarray] = field(default_factory=dict)
+    mapped: bool = False
+    """Whether the inputs are `staging` itself, which the GPU reads in place."""
     graphs: dict[Extent, Replay] = field(default_factory=dict)
     carries: dict[tuple[int, int], Replay] = field(default_factory=dict)
     """By size and step, the copies from outputs to inputs that `repeat` makes."""
@@ -68,8 +71,7 @@ class GraphBackend(Backend):
             with self.gpu.current():
                 self.batch_size = self._load(bundle, options)
                 for name, stage in self.stages.items():
-                    inputs, outputs = self._allocate(stage.inputs), self._allocate(stage.outputs)
-                    self._slots[name] = _Slot(inputs, outputs, self.gpu.event())
+                    self._slots[name] = self._slot(stage, mapped=self.gpu.integrated and name == "encode")
         except BaseException:
             self.close()
             raise
@@ -89,14 +91,19 @@ class GraphBackend(Backend):
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         slot = self._slots[stage]
         with self.gpu.current():
-            self.replay(stage, extent := self._fill(stage, {name: inputs[name] for name in slot.inputs}))
+            with span("transfer"):
+                extent = self._fill(stage, {name: inputs[name] for name in slot.inputs})
+            self.replay(stage, extent)
+            if slot.mapped:
+                call("cuEventRecord", slot.copied, self.gpu.stream)
         return self._outputs(stage, extent._replace(rows=len(inputs[next(iter(slot.inputs))])))
 
     def repeat(self, stage: str, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """Each run is two graph launches, with no copy to or from the host."""
         slot, rows = self._slots[stage], len(next(iter(inputs.values())))
         with self.gpu.current():
-            extent = self._fill(stage, inputs)
+            with span("transfer"):
+                extent = self._fill(stage, inputs)
             for name in slot.inputs.keys() - inputs.keys():
                 self.gpu.clear(slot.inputs[name].first(extent.rows))
             self.replay(stage, extent)
@@ -117,7 +124,8 @@ class GraphBackend(Backend):
             inputs, outputs = self._inputs(stage, extent), self._outputs(stage, extent)
             with CAPTURE_LOCK:
                 slot.graphs[extent] = self._faster_form(stage, inputs, outputs)
-        slot.graphs[extent]()
+        with span(stage):
+            slot.graphs[extent]()
 
     def upload(self, array: np.ndarray) -> Tensor:
         with self.gpu.current():
@@ -127,8 +135,11 @@ class GraphBackend(Backend):
         return copy
 
     def fetch(self, tensor: Tensor) -> np.ndarray:
-        with self.gpu.current():
-            return self.gpu.download(tensor)
+        return self.fetch_all({"": tensor})[""]
+
+    def fetch_all(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+        with self.gpu.current(), span("fetch"):
+            return {name: self.gpu.download(tensor) for name, tensor in tensors.items()}
 
     def close(self) -> None:
         with CAPTURE_LOCK, self.gpu.current():
@@ -156,7 +167,8 @@ class GraphBackend(Backend):
                 )
             if isinstance(value, np.ndarray):
                 value = self._stage(slot, name, value, view.shape)
-            self.gpu.copy(view, value)
+            if not (slot.mapped and isinstance(value, np.ndarray)):
+                self.gpu.copy(view, value)
         call("cuEventRecord", slot.copied, self.gpu.stream)
         return extent
 
@@ -189,13 +201,24 @@ class GraphBackend(Backend):
         self.races.append(result := Race(stage, len(next(iter(outputs.values()))), *times))
         return fused if result.kernels_us < result.plain_us else plain
 
-    def _allocate(self, specs: Mapping[str, TensorSpec]) -> Buffers:
-        return {name: self.gpu.zeros((self.batch_size, *s.shape), s.dtype) for name, s in specs.items()}
+    def _slot(self, stage: StageSpec, mapped: bool) -> _Slot:
+        """A Jetson's GPU does not cache mapped memory, so that suits only the pixels, which it reads once."""
+        slot = _Slot({}, {}, self.gpu.event(), mapped=mapped)
+        for name, spec in stage.inputs.items():
+            if mapped:
+                slot.staging[name] = self.gpu.pinned((self.batch_size, *spec.shape), spec.dtype)
+                slot.inputs[name] = self.gpu.mapped(slot.staging[name])
+            else:
+                slot.inputs[name] = self.gpu.zeros((self.batch_size, *spec.shape), spec.dtype)
+        slot.outputs = {
+            n: self.gpu.zeros((self.batch_size, *s.shape), s.dtype) for n, s in stage.outputs.items()
+        }
+        return slot
 
     def _stage(self, slot: _Slot, name: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Copies a host array to pinned memory, with zeros for padding: a stale index may be out of range."""
         if name not in slot.staging:
-            slot.staging[name] = self.gpu.pinned(slot.inputs[name])
+            slot.staging[name] = self.gpu.pinned(slot.inputs[name].shape, value.dtype)
         staged = slot.staging[name].reshape(-1)[: math.prod(shape)].reshape(shape)
         staged[: len(value)], staged[len(value) :] = value, 0
         return staged

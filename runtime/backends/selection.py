@@ -16,14 +16,16 @@ BACKENDS = {
     "tensorrt": ("edge.runtime.backends.tensorrt:TensorRTBackend", "gpu", ("tensorrt", "tensorrt_rtx")),
     "cuda": ("edge.backends.cuda:CudaBackend", "gpu", ("triton",)),
     "cpu": ("edge.runtime.backends.cpu:CpuBackend", "cpu", ("onnxruntime",)),
+    "torch-tensorrt": ("edge.backends.torch_tensorrt:TorchTensorRTBackend", "gpu", ("torch_tensorrt",)),
 }
-"""In the order that `auto` tries them: the class, its variant, and the packages of which it needs one."""
+"""The class, its variant, and the packages of which it needs one."""
+AUTO = ("tensorrt", "cuda", "cpu")
 
 
 def open_backend(bundle: Bundle, name: str, options: Options) -> Backend:
     """Opens a backend that answers the bundle's probe correctly."""
     if name in BACKENDS:
-        if cause := _ruled_out(bundle, name):
+        if cause := ruled_out(bundle, name):
             raise EdgeError(f"the {name} backend cannot run: {cause}")
         try:
             return _open(bundle, name, options)
@@ -32,8 +34,8 @@ def open_backend(bundle: Bundle, name: str, options: Options) -> Backend:
     if name != "auto":
         raise EdgeError(f"unknown backend {name!r}; choose from auto, {', '.join(BACKENDS)}")
     causes = []
-    for candidate in BACKENDS:
-        if cause := _ruled_out(bundle, candidate):
+    for candidate in AUTO:
+        if cause := ruled_out(bundle, candidate):
             causes.append(f"{candidate}: {cause}")
             continue
         try:
@@ -46,7 +48,7 @@ def open_backend(bundle: Bundle, name: str, options: Options) -> Backend:
     raise EdgeError(f"no backend can run {bundle.path} ({'; '.join(causes)})")
 
 
-def _ruled_out(bundle: Bundle, name: str) -> str | None:
+def ruled_out(bundle: Bundle, name: str) -> str | None:
     """Why a backend is not worth trying, if it is not."""
     _, variant, packages = BACKENDS[name]
     if variant not in bundle.manifest.variants:

@@ -16,6 +16,7 @@ from edge.runtime.gpu import DeviceArray, download_foreign
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Clips, Images, Media
 from edge.runtime.sources import FILE
+from edge.runtime.tracing import span
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,8 @@ class DaliFeed(HostFeed, ABC):
             for row, pixels in zip(others, decoded.pixels, strict=True):
                 samples[row] = self._stand_in(pixels)
         try:
-            return Batch(self._run(samples), errors)
+            with span("decode"):
+                return Batch(self._run(samples), errors)
         except RuntimeError as error:
             # One bad file ends a pipeline for good, and the error does not say which it was.
             log.warning("DALI rejected a batch, which the host decodes instead: %s", one_line(error))

@@ -12,6 +12,7 @@ from edge.runtime.errors import InputError
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Media, Timed
 from edge.runtime.sources import FILE
+from edge.runtime.tracing import span
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class HostFeed:
 
         def decode(row: int) -> None:
             try:
-                batch.pixels[row] = pixels = self._pixels(sources[row], threads)
+                with span("decode"):
+                    batch.pixels[row] = pixels = self._pixels(sources[row], threads)
                 if isinstance(pixels, Timed) and pixels.seconds is not None:
                     batch.seconds[row] = pixels.seconds
             except InputError as error:
@@ -55,7 +57,8 @@ class HostFeed:
         jobs = self._pool.map(decode, range(len(sources)))
 
         def wait() -> Batch:
-            list(jobs)
+            with span("wait for decoding"):
+                list(jobs)
             return batch
 
         return wait

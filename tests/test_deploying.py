@@ -1,0 +1,83 @@
+"""`edge profile`, `edge doctor`, and what differs on a Jetson."""
+
+import json
+import os
+import sys
+
+import pytest
+
+import edge
+from edge.runtime import engines, tracing
+from edge.runtime.bundle import Bundle
+from tests.conftest import COLOURS, HAS_GPU
+
+
+def profile(cli, bundle, photos, tmp_path, *options):
+    return cli("profile", bundle, *photos[:3], "--seconds", 0.05, "--trace", tmp_path / "t.json", *options)
+
+
+def test_a_profile_accounts_for_each_stage_and_writes_a_trace(cli, bundle, photos, tmp_path):
+    (result,) = profile(cli, bundle, photos, tmp_path, "--backend=cpu", "--no-nsys", "--json").lines
+    assert {part["name"]: part["calls"] for part in result["parts"]} == dict.fromkeys(
+        ("encode", "read", "answer", "host code"), 1
+    )
+    assert result["limit"] in ("decoding", "encode", "read", "answer", "host code")
+    events = [e for e in json.loads((tmp_path / "t.json").read_text())["traceEvents"] if e["ph"] == "X"]
+    threads = {name: {e["tid"] for e in events if e["name"] == name} for name in ("decode", "encode")}
+    assert threads["decode"] and threads["encode"] and not threads["decode"] & threads["encode"]
+    assert tracing.span("off") is tracing.span("again")
+
+
+def test_a_profile_leaves_out_bad_inputs_and_overwrites_only_a_trace(cli, bundle, photos, tmp_path):
+    result = profile(cli, bundle, ["absent.jpg", *photos], tmp_path, "--backend=cpu", "--no-nsys")
+    assert result.status == 1 and "limits the throughput" in result.out
+    assert "none of the inputs" in profile(cli, bundle, ["absent.jpg"], tmp_path, "--no-nsys").err
+    (tmp_path / "t.json").write_text("mine")
+    assert profile(cli, bundle, photos, tmp_path).status == 2 and (tmp_path / "t.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_a_profile_is_printed_whether_nsys_works_or_not(cli, bundle, photos, tmp_path, monkeypatch, works):
+    """A script stands in for nsys, which no package index has."""
+    run = f'while [ "$1" != {sys.executable} ]; do shift; done; "$@"; touch {tmp_path}/t.nsys-rep'
+    (tmp_path / "nsys").write_text(f"#!/bin/sh\n{run if works else 'exit 1'}\n")
+    (tmp_path / "nsys").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    result = profile(cli, bundle, photos, tmp_path, "--backend=cpu")
+    assert result.out.count("limits the throughput") == 1 and ("t.nsys-rep" in result.out) == works
+
+
+def test_a_gpu_profile_has_transfers_and_each_decode_step(cli, caption_bundle, videos, tmp_path, driver):
+    options = ["--backend=tensorrt", "--feed=host", "--batch-size=2", "--no-kernels", "--no-nsys", "--json"]
+    (result,) = profile(cli, caption_bundle, videos, tmp_path, *options).lines
+    calls = {part["name"]: part["calls"] for part in result["parts"]}
+    assert (calls["transfer"], calls["encode"], calls["step"]) == (3, 1, 8)
+
+
+def findings(result):
+    return {finding["subject"]: finding for finding in reversed(result.lines[0]["findings"])}
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_the_doctor_names_gaps_and_finds_a_damaged_bundle(cli, bundle_copy):
+    found = findings(cli("doctor", "--json"))
+    assert "driver" in found["GPU"]["remedy"] and found["will use"]["state"] == "the cpu backend"
+    assert "cpu backend             passes the probe" in cli("doctor", bundle_copy).out
+    graph = bundle_copy / "cpu/read.onnx"
+    graph.write_bytes(graph.read_bytes()[::-1])
+    result = cli("doctor", bundle_copy, "--json")
+    assert result.status == 1 and "copy the bundle" in findings(result)["cpu backend"]["remedy"]
+
+
+def test_a_jetson_reads_pixels_in_place_and_builds_within_its_memory(cli, bundle, photos, driver):
+    driver.integrated, driver.capability = True, (8, 7)
+    with edge.load(bundle, backend="tensorrt", feed="host", kernels=False) as vqa:
+        assert [answer.text for answer in vqa.answer(photos[:20], "What colour is it?")] == [*COLOURS] * 5
+        assert engines.EngineCache(Bundle(bundle), vqa.backend.gpu).usual_limits() == engines.Limits(16, 1024)
+        driver.calls.clear()
+        vqa.run_encoder(vqa.feed.media.read(photos[0])[None])
+        assert driver.calls[-3:-1] == ["cuGraphLaunch", "cuEventRecord"]
+        assert not any("Memcpy" in name for name in driver.calls)
+    assert not driver.live
+    found = findings(cli("doctor", bundle, "--json"))
+    assert "shared memory" in found["GPU"]["state"] and "passes" in found["tensorrt backend"]["state"]
