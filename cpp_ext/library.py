@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from ctypes import c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from edge.cpp_ext.build import KernelError, cached_library, library_name
 
 TYPES = ("float16", "bfloat16", "float32")
 MAX_WIDTH, MAX_REGIONS = 1024, 16
+_FILTERS = ("bilinear", "bicubic", "lanczos")
 SCALES = (2, 3, 4)
 SLOTS = sum(SCALES)
 
@@ -83,6 +84,10 @@ class _Attention(ctypes.Structure):
     )
 
 
+class _Picture(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("out", c_void_p), ("strides", c_int64 * 3), ("sides", c_int32 * 2))
+
+
 class Library:
     """Each method puts one kernel on `stream`, in the current CUDA context, and returns at once."""
 
@@ -97,6 +102,7 @@ class Library:
             ) from error
         self._c.edge_sparse_attention.argtypes = (ctypes.POINTER(_Attention), c_int32, c_void_p)
         self._c.edge_relation_pooling.argtypes = (*[c_void_p] * 3, *[c_int32] * 4, c_void_p)
+        self._c.edge_resize.argtypes = (ctypes.POINTER(_Picture), *[c_int32] * 3, c_void_p)
         self._c.edge_status_text.restype = ctypes.c_char_p
 
     def sparse_attention(
@@ -139,6 +145,16 @@ class Library:
         batch, regions, _, width = projections.shape
         pointers, code = (t.pointer for t in tensors), type_code(*(t.dtype for t in tensors))
         self._check(self._c.edge_relation_pooling(*pointers, batch, regions, width, code, stream))
+
+    def resize(
+        self, pictures: Sequence[View], targets: Sequence[int], size: int, filter: str, stream: int
+    ) -> None:
+        """Stretches uint8 `(H, W, 3)` pictures to the `(size, size, 3)` at each target, as Pillow does."""
+        rows: list[Any] = [
+            (p.pointer, target, p.strides, p.shape[:2]) for p, target in zip(pictures, targets, strict=True)
+        ]
+        table = (_Picture * len(rows))(*rows)
+        self._check(self._c.edge_resize(table, len(rows), size, 1 + _FILTERS.index(filter), stream))
 
     def _check(self, status: int) -> None:
         if status:

@@ -120,7 +120,7 @@ def _probe(bundle: Bundle, name: str, device: int, gpu: Finding) -> Finding:
 def _feed(media: Media, device: int | None) -> Finding:
     with closing(open_feed("auto", media, 1, device)) as feed:
         slow = feed.name == "host" and device is not None and type(media) in (Images, Clips)
-    package = "nvidia-nvimgcodec-tegra-cu12" if _TEGRA.exists() else "'.[gpu]'"
+    package = "nvidia-nvimgcodec-tegra-cu12" if _TEGRA.exists() else "'.[gpu]' or '.[nvidia]'"
     possible = slow and (isinstance(media, Images) or not _TEGRA.exists())
     remedy = f"to decode on the GPU, pip install {package}" if possible else None
     return Finding("will use", f"the {feed.name} feed for {media.noun}s", remedy)

@@ -99,14 +99,21 @@ class Gpu:
             call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
         )
         self.integrated = bool(call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED, device))
-        self._device, self._context = device, call("cuDevicePrimaryCtxRetain", device)
+        self._device, self.context = device, call("cuDevicePrimaryCtxRetain", device)
         self._owned = ExitStack()
         with self.current():
             non_blocking = driver().CUstream_flags.CU_STREAM_NON_BLOCKING.value
             self.stream = self._own(call("cuStreamCreate", non_blocking), "cuStreamDestroy")
 
     def current(self) -> Any:
-        return _entered(self._context)
+        return _entered(self.context)
+
+    def can_read(self, pointer: int) -> bool:
+        """Memory of another context, such as PyCUDA's own, is out of this one's reach."""
+        owner = call(
+            "cuPointerGetAttribute", driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, pointer
+        )
+        return int(owner) == int(self.context)
 
     def require_format(self, precision: str) -> None:
         if precision == "fp8" and self.capability < FP8_CAPABILITY:
@@ -182,19 +189,21 @@ class Gpu:
         return handle
 
 
+def foreign_layout(source: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], np.dtype]:
+    """The address, shape, strides in bytes and type that a `__cuda_array_interface__` gives."""
+    interface = source.__cuda_array_interface__
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    strides = interface.get("strides") or (
+        math.prod(shape[i + 1 :]) * dtype.itemsize for i in range(len(shape))
+    )
+    return int(interface["data"][0]), shape, tuple(strides), dtype
+
+
 def download_foreign(source: Any) -> np.ndarray:
     """Copies any array with a `__cuda_array_interface__` to the host, once its writers have finished."""
-    interface = source.__cuda_array_interface__
-    pointer, shape, dtype = (
-        int(interface["data"][0]),
-        tuple(interface["shape"]),
-        np.dtype(interface["typestr"]),
-    )
+    pointer, shape, strides, dtype = foreign_layout(source)
     if 0 in shape:
         return np.empty(shape, dtype)
-    strides = interface.get("strides") or [
-        math.prod(shape[i + 1 :]) * dtype.itemsize for i in range(len(shape))
-    ]
     reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     before = -sum(step for step in reach if step < 0)
     span = np.empty(sum(map(abs, reach)) + dtype.itemsize, np.uint8)

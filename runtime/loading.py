@@ -68,8 +68,8 @@ def load(
 ) -> Any:
     """The pipeline for a bundle's task, on the named backend or the first that answers its probe correctly.
 
-    `device` is the GPU's index. `feed` is `auto`, `dali` or `host`. Without `kernels`, a GPU backend never
-    tries the C++ kernels.
+    `device` is the GPU's index. `feed` is `auto`, `dali`, `nvidia` or `host`. Without `kernels`, a GPU
+    backend never tries the C++ kernels.
     """
     bundle = Bundle(path)
     manifest = bundle.manifest

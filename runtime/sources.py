@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,9 @@ def public_name(source: str | os.PathLike[str]) -> str:
 
 def file_length(source: Any) -> int:
     """Of a path or of encoded bytes. A pipe or a device is refused, since reading one may never end."""
-    path = Path(source) if isinstance(source, (str, os.PathLike)) else None
-    length = path.stat().st_size if path else len(source)
-    if path and not path.is_file():
+    status = os.stat(source) if isinstance(source, (str, os.PathLike)) else None  # noqa: PTH116 - quicker
+    length = status.st_size if status else len(source)
+    if status and not stat.S_ISREG(status.st_mode):
         raise InputError("not a regular file")
     if length == 0:
         raise InputError("the file is empty")

@@ -19,6 +19,7 @@ from edge.runtime import engines, gpu
 from edge.runtime.backends import racing
 from edge.runtime.backends import tensorrt as backend
 from edge.runtime.backends.cpu import open_session
+from edge.runtime.feeds import nvidia
 
 _OUTSIDE_A_CONTEXT = ("cuDriver", "cuDevice", "cuCtxPush", "cuPointer")
 
@@ -193,6 +194,6 @@ def install(monkeypatch, library):
     for module in (engines, backend):
         monkeypatch.setattr(module, "tensorrt", lambda: tensorrt_rtx)
     monkeypatch.setattr(engines.EngineCache, "plan", lambda self, spec, limits: self._bundle.read(spec.file))
-    for module in (backend, racing):
+    for module in (backend, racing, nvidia):
         monkeypatch.setattr(module, "load_library", Kernels)
     return driver

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-import torch
 
 import edge
 from edge.cpp_ext import library
@@ -181,6 +180,8 @@ def test_a_strided_gpu_array_is_waited_for_and_read(driver):
 
 @pytest.mark.gpu
 def test_a_gpu_array_that_another_stream_writes_is_waited_for(photos):
+    import torch
+
     expected = read_image(photos[0])
     source, target = torch.tensor(expected).cuda(), torch.zeros(expected.shape, dtype=torch.uint8).cuda()
     torch.cuda.synchronize()

@@ -41,8 +41,9 @@ def test_another_folder_or_another_bundles_results_are_left_alone(cli, bundle, b
     assert len(saved(tmp_path / "out")) == 1
 
 
-def test_with_a_worker_killed_midway_every_input_has_one_result(bundle, photos, tmp_path):
+def test_with_a_worker_killed_midway_every_input_has_one_result(bundle, photos, tmp_path, monkeypatch):
     pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Otherwise the other tests starve its workers.
     (tmp_path / "photos").mkdir()
     for number in range(4000):
         (tmp_path / f"photos/{number}.jpg").symlink_to(photos[number % 40] if number else "absent")

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from edge import InputError
-from edge.models.base import synthetic_images
 from edge.runtime import read_image
 from edge.runtime.feeds import open_feed
 from edge.runtime.images import model_pixels
 from edge.runtime.media import Images
 
-SCENE = synthetic_images(1, 160)[0, :120].numpy()
+_CLOUDS = Image.fromarray(np.random.default_rng(0).integers(30, 226, (6, 8, 3), np.uint8))
+SCENE = np.array(_CLOUDS.resize((160, 120), Image.Resampling.BICUBIC))
 TO_STORED = {
     1: lambda a: a,
     2: np.fliplr,

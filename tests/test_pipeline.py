@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import edge
@@ -20,10 +19,17 @@ def vqa(bundle):
         yield pipeline
 
 
+class Tensor:
+    """An array that speaks only DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 def test_every_kind_of_image_gives_the_same_answer(vqa, photos):
     path, pixels = photos[2], read_image(photos[2])
     with Image.open(path) as opened:
-        sources = [path, str(path), path.read_bytes(), opened, pixels, torch.from_numpy(pixels)]
+        sources = [path, str(path), path.read_bytes(), opened, pixels, Tensor(pixels)]
         (answer,) = {vqa.answer(source, COLOUR) for source in sources}
     assert answer.text == "blue" and 0.5 < answer.score <= 1
 

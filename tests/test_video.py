@@ -190,7 +190,7 @@ def test_windows_cover_a_file(clip):
 
 
 def test_features_are_spread_and_checked(tmp_path, clip):
-    media, values = FrameFeatures(width=3, frames=2), np.arange(12.0).reshape(4, 3)
+    media, values = FrameFeatures(width=3, count=2), np.arange(12.0).reshape(4, 3)
     np.save(tmp_path / "a.npy", values)
     for source in (tmp_path / "a.npy", (tmp_path / "a.npy").read_bytes(), values):
         assert np.array_equal(media.read(source), values[[1, 3]])

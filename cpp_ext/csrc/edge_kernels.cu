@@ -2,6 +2,7 @@
 #include "attention_decode.cuh"
 #include "attention_tiled.cuh"
 #include "relation_pooling.cuh"
+#include "resize.cuh"
 
 namespace {
 
@@ -72,6 +73,24 @@ int edge_relation_pooling(const void* projections, const void* bias, void* out, 
     const int64_t blocks = int64_t{batch} * ceil_div(width, kWarp);
     return launch_blocks(relations::pool<decltype(zero)>, blocks, threads, stream, problem);
   });
+}
+
+int edge_resize(const edge_picture* pictures, int count, int size, int filter, void* stream) {
+  if (count < 0 || size < 1 || size > 8192 || filter < EDGE_BILINEAR || filter > EDGE_LANCZOS) return EDGE_BAD_SIZE;
+  if (count && !pictures) return EDGE_NULL_POINTER;
+  void (*const kernels[])(resize::Problem) = {resize::stretch<1>, resize::stretch<2>, resize::stretch<3>};
+  for (int done = 0; done < count;) {
+    resize::Problem problem = {{}, size};
+    int taken = 0;
+    for (; taken < resize::kPictures && done < count; ++taken) {
+      const edge_picture& picture = problem.pictures[taken] = pictures[done++];
+      if (picture.height < 1 || picture.width < 1) return EDGE_BAD_SIZE;
+      if (!picture.data || !picture.out) return EDGE_NULL_POINTER;
+    }
+    const int64_t blocks = int64_t{taken} * ceil_div(size * size, resize::kThreads);
+    if (const int status = launch_blocks(kernels[filter - 1], blocks, resize::kThreads, stream, problem)) return status;
+  }
+  return EDGE_OK;
 }
 
 const char* edge_status_text(int status) {

@@ -38,6 +38,19 @@ int edge_sparse_attention(const edge_attention* problem, int type, void* stream)
 int edge_relation_pooling(const void* projections, const void* bias, void* out, int batch, int regions,
                           int width, int type, void* stream);
 
+enum edge_filter { EDGE_BILINEAR = 1, EDGE_BICUBIC, EDGE_LANCZOS };
+
+/* A uint8 (height, width, 3) picture with any strides, and the contiguous (size, size, 3) that it goes to. */
+typedef struct {
+  const uint8_t* data;
+  uint8_t* out;
+  int64_t strides[3];
+  int32_t height, width;
+} edge_picture;
+
+/* Stretches each picture, with antialiasing. `pictures` itself is host memory. */
+int edge_resize(const edge_picture* pictures, int count, int size, int filter, void* stream);
+
 const char* edge_status_text(int status);
 
 #ifdef __cplusplus

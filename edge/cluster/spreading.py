@@ -17,7 +17,7 @@ from edge.runtime.loading import load
 
 log = logging.getLogger(__name__)
 
-_MOST_IN_A_PART, _PARTS_EACH, _RETRIES = 2048, 16, 3
+_MOST_IN_A_PART, _PARTS_EACH = 2048, 16
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -71,7 +71,6 @@ def spread(
             fn_constructor_args=(str(bundle.path.absolute()), options),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=count),
-            max_task_retries=_RETRIES,
             **needs,
         )
         try:

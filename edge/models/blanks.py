@@ -126,8 +126,9 @@ class Multimodal(Hierarchical):
         by_question, weights = super().forward(sentence, frames)
         rewritten = sentence.words + self.frame_level(sentence.words, frames[:, None])
         recalled = self.video_level(frames.mean(1, True), rewritten[:, None], sentence.present[:, None, None])
+        here = sentence.at_blank(sentence.words)
         by_video = sentence.at_blank(rewritten) + recalled
-        return self.fuse(sentence.at_blank(sentence.words), by_question, by_video), weights
+        return here + self.fuse(here, by_question - here, by_video - here), weights
 
 
 class Adaptive(Meeting):

@@ -1,14 +1,18 @@
 """The `cpu` backend: ONNX Runtime."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 
 from edge.runtime.backends.contract import Backend, Options, Tensor
 from edge.runtime.bundle import Bundle
 from edge.runtime.machine import usable_cores
 from edge.runtime.tracing import span
+
+_PIXELS_A_CORE = 4 * 224**2
 
 
 def open_session(
@@ -36,15 +40,23 @@ class CpuBackend(Backend):
         self.stages = bundle.variant(self.variant).stages
         usual = 2 if bundle.manifest.prompt else min(max(2 * usable_cores(), 8), 32)
         self.batch_size = options.batch_size or usual
+        # More pixels than this at once fall out of the caches, and take longer each.
+        inputs = bundle.manifest.preprocessing
+        pixels = 1 if inputs.features else inputs.images * inputs.image_size**2
+        self._encoded_at_once = max(_PIXELS_A_CORE * usable_cores() // pixels, 1)
         self._sessions = {
             name: open_session(bundle.checked_path(s.file), planned=not bundle.manifest.prompt)
             for name, s in self.stages.items()
         }
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        names = list(self.stages[stage].outputs)
+        names, session = list(self.stages[stage].outputs), self._sessions[stage]
         with span(stage):
-            return dict(zip(names, self._sessions[stage].run(names, dict(inputs)), strict=True))
+            if stage != "encode" or len(pixels := next(iter(inputs.values()))) <= self._encoded_at_once:
+                return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+            parts = np.array_split(pixels, math.ceil(len(pixels) / self._encoded_at_once))
+            found = [session.run(names, dict.fromkeys(inputs, part)) for part in parts]
+            return dict(zip(names, map(np.concatenate, zip(*found, strict=True)), strict=True))
 
     def close(self) -> None:
         self._sessions.clear()

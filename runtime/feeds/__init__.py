@@ -10,26 +10,30 @@ from edge.runtime.media import Clips, Images, Media
 
 log = logging.getLogger(__name__)
 
-_DALI_FEEDS: dict[type[Media], str] = {Images: "dali_images:DaliImageFeed", Clips: "dali_clips:DaliClipFeed"}
+_FEEDS: dict[str, dict[type[Media], tuple[str, str]]] = {
+    "dali": {Images: ("DaliImageFeed", "nvidia.dali"), Clips: ("DaliClipFeed", "nvidia.dali")},
+    "nvidia": {Images: ("NvidiaImageFeed", "nvidia.nvimgcodec"), Clips: ("NvidiaClipFeed", "PyNvVideoCodec")},
+}
+"""In the order that `auto` tries them: by media, the class and the package that it needs."""
 
 
 def open_feed(name: str, media: Media, batch_size: int, device: int | None) -> HostFeed:
-    """`auto` is DALI where there is a GPU and DALI works, and the host feed elsewhere."""
-    if name not in ("auto", "dali", "host"):
-        raise EdgeError(f"unknown feed {name!r}; choose from auto, dali, host")
-    if name == "dali" and type(media) not in _DALI_FEEDS:
-        raise EdgeError(f"the dali feed does not read {media.noun}s")
-    if name == "dali" or (
-        name == "auto" and device is not None and type(media) in _DALI_FEEDS and _has_dali()
-    ):
-        try:
-            return resolve_name(f"{__name__}.{_DALI_FEEDS[type(media)]}")(media, batch_size, device)
-        except Exception as error:  # A GPU library can fail in any way.
-            if name == "dali":
-                raise EdgeError(f"the dali feed cannot run: {one_line(error)}") from error
-            log.warning("not using the dali feed: %s", one_line(error))
+    """On a GPU, `auto` is the first feed that decodes a test file as the host does."""
+    if name not in ("auto", "host", *_FEEDS):
+        raise EdgeError(f"unknown feed {name!r}; choose from auto, {', '.join(_FEEDS)}, host")
+    if name in _FEEDS and type(media) not in _FEEDS[name]:
+        raise EdgeError(f"the {name} feed does not read {media.noun}s")
+    for candidate, kinds in _FEEDS.items():
+        cls, package = kinds.get(type(media), ("", ""))
+        if name == candidate or (name == "auto" and device is not None and cls and _installed(package)):
+            try:
+                return resolve_name(f"{__name__}.{candidate}:{cls}")(media, batch_size, device)
+            except Exception as error:  # A GPU library can fail in any way.
+                if name == candidate:
+                    raise EdgeError(f"the {name} feed cannot run: {one_line(error)}") from error
+                log.warning("not using the %s feed: %s", candidate, one_line(error))
     return HostFeed(media)
 
 
-def _has_dali() -> bool:
-    return bool(find_spec("nvidia") and find_spec("nvidia.dali"))
+def _installed(package: str) -> bool:
+    return bool(find_spec(package.partition(".")[0]) and find_spec(package))

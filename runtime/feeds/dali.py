@@ -1,102 +1,50 @@
-"""The DALI feeds decode and resize on the GPU. Files that DALI would misread join the batch from the host."""
+"""The DALI feeds. With `device=None`, the same pipelines run on the CPU."""
 
-import logging
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
+from PIL import Image
 
 from edge.runtime.backends.contract import Tensor
-from edge.runtime.errors import EdgeError, one_line
-from edge.runtime.feeds.host import Batch, HostFeed
-from edge.runtime.gpu import DeviceArray, download_foreign
+from edge.runtime.feeds.device import DeviceFeed
+from edge.runtime.feeds.plain import BT601, encoded, plain_clip, plain_jpeg, ramps, small_clip
+from edge.runtime.gpu import DeviceArray
 from edge.runtime.machine import usable_cores
-from edge.runtime.media import Clips, Images, Media
-from edge.runtime.sources import FILE
-from edge.runtime.tracing import span
-
-log = logging.getLogger(__name__)
+from edge.runtime.media import Clips, Images
 
 Sample = dict[str, np.ndarray]
 """One row, by the name of the pipeline's input."""
 
 _FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "INTERP_LANCZOS3"}
-_BATCH_PIXELS = 1 << 29
-"""DALI holds a batch at full size, so files beyond this total are reduced on the host."""
+_CODECS = {"cpu": {"vp8", "vp9"}, "mixed": {"h264", "hevc", "vp9"}}
 
 
-class DaliFeed(HostFeed, ABC):
-    """With `device=None` the same pipeline runs on the CPU."""
-
+class DaliFeed(DeviceFeed):
     name = "dali"
-    tolerance = 1.0
-    """The mean difference from the host that it may show on a test file, in levels."""
-
-    def __init__(self, media: Media, batch_size: int, device: int | None) -> None:
-        super().__init__(media)
-        self._batch_size, self._device = batch_size, device
-        self._decoder = "cpu" if device is None else "mixed"
-        self._pipeline: Any = None
-        self._worker = ThreadPoolExecutor(1, "edge-dali")
-        self._worker.submit(self._self_test).result()
+    _pipeline: Any = None
 
     @abstractmethod
     def _graph(self) -> Any:
         """Defines the pipeline, and returns its output."""
 
-    @abstractmethod
-    def _sample(self, source: Any, max_pixels: int) -> Sample | None:
-        """None unless it is a file that DALI reads as the host does."""
-
-    @abstractmethod
-    def _stand_in(self, pixels: np.ndarray) -> Sample:
-        """A sample that comes out as these pixels."""
-
-    @abstractmethod
-    def _test_file(self) -> bytes: ...
-
-    def submit(self, sources: Sequence[Any]) -> Callable[[], Batch]:
-        if not any(isinstance(source, FILE) for source in sources):
-            return super().submit(sources)
-        return self._worker.submit(self._decode, sources).result
+    @property
+    def _decoder(self) -> str:
+        return "cpu" if self._device is None else "mixed"
 
     def close(self) -> None:
-        self._worker.shutdown()
-        self._pipeline = None
         super().close()
+        self._pipeline = None
 
-    def _decode(self, sources: Sequence[Any]) -> Batch:
-        def sample(source: Any) -> Any:
-            return self._sample(source, _BATCH_PIXELS // len(sources)) if isinstance(source, FILE) else None
-
-        errors: dict[int, str] = {}
-        samples = list(self._pool.map(sample, sources))
-        if others := [row for row, found in enumerate(samples) if found is None]:
-            decoded = super().submit([sources[row] for row in others])()
-            if len(others) == len(sources):
-                return decoded
-            errors = {others[position]: cause for position, cause in decoded.errors.items()}
-            for row, pixels in zip(others, decoded.pixels, strict=True):
-                samples[row] = self._stand_in(pixels)
-        try:
-            with span("decode"):
-                return Batch(self._run(samples), errors)
-        except RuntimeError as error:
-            # One bad file ends a pipeline for good, and the error does not say which it was.
-            log.warning("DALI rejected a batch, which the host decodes instead: %s", one_line(error))
-            self._pipeline = None
-            return super().submit(sources)()
-
-    def _run(self, samples: Sequence[Any]) -> Tensor:
-        if self._pipeline is None:
-            self._pipeline = self._build()
+    def _run(self, samples: Sequence[Sample]) -> Tensor:
+        # One bad file ends a pipeline for good, so it is kept only if it runs.
+        pipeline, self._pipeline = self._pipeline or self._build(), None
         for name in samples[0]:
-            self._pipeline.feed_input(name, [sample[name] for sample in samples])
-        (images,) = self._pipeline.run()  # Given no stream, it returns finished results.
-        tensor = images.as_tensor()
+            pipeline.feed_input(name, [sample[name] for sample in samples])
+        (images,) = pipeline.run()  # Given no stream, it returns finished results.
+        tensor, self._pipeline = images.as_tensor(), pipeline
         if self._device is None:
             return np.array(tensor)
         return DeviceArray(tensor.data_ptr(), tuple(tensor.shape()), np.dtype(np.uint8), (images, tensor))
@@ -117,9 +65,62 @@ class DaliFeed(HostFeed, ABC):
         kind, size = getattr(types.DALIInterpType, _FILTERS[self.media.filter]), self.media.shape[-3:-1]
         return fn.resize(pictures, size=size, interp_type=kind, antialias=True, subpixel_scale=False)
 
-    def _self_test(self) -> None:
-        file = self._test_file()
-        found = self._run([self._sample(file, _BATCH_PIXELS)])
-        found = found if self._device is None else download_foreign(found)
-        if np.abs(found[0].astype(int) - self.media.read(file)).mean() > self.tolerance:
-            raise EdgeError("it decodes a test file differently from the host")
+
+class DaliImageFeed(DaliFeed):
+    def _graph(self) -> Any:
+        files = fn.external_source(name="file", dtype=types.DALIDataType.UINT8, ndim=1)
+        rgb = types.DALIImageType.RGB
+        return self._resized(
+            fn.decoders.image(files, device=self._decoder, output_type=rgb, jpeg_fancy_upsampling=True)
+        )
+
+    def _sample(self, source: Any, max_pixels: int) -> Sample | None:
+        return {"file": np.frombuffer(data, np.uint8)} if (data := plain_jpeg(source, max_pixels)) else None
+
+    def _stand_in(self, pixels: np.ndarray) -> Sample:
+        return {"file": np.frombuffer(encoded(Image.fromarray(pixels), "BMP"), np.uint8)}
+
+    def _test_file(self) -> bytes:
+        return encoded(ramps(), "JPEG")
+
+
+class DaliClipFeed(DaliFeed):
+    """The host's timeline says which frames."""
+
+    tolerance = 2.0
+
+    def _graph(self) -> Any:
+        byte, whole = types.DALIDataType.UINT8, types.DALIDataType.INT32
+        files = fn.external_source(name="file", dtype=byte, ndim=1)
+        frames = fn.external_source(name="frames", dtype=whole, ndim=1)
+        device = "cpu" if self._device is None else "gpu"
+        keep, hosted = (
+            fn.external_source(name=name, dtype=byte, ndim=4, layout="FHWC", device=device)
+            for name in ("keep", "hosted")
+        )
+        decoded = fn.decoders.video(files, frames=frames, device=self._decoder)
+        return self._resized(decoded) * keep + hosted
+
+    def _sample(self, source: Any, max_pixels: int) -> Sample | None:
+        found = plain_clip(source, self.media.shape[0], _CODECS[self._decoder], BT601, max_pixels)
+        return _clip_row(*found, _level(1), _level(0)) if found else None
+
+    def _stand_in(self, pixels: np.ndarray) -> Sample:
+        """Every row must decode something, so it decodes one small frame and throws it away."""
+        return _clip_row(self._test_file(), np.zeros(1), _level(0), pixels)
+
+    def _test_file(self) -> bytes:
+        return small_clip("webm", "libvpx-vp9")
+
+
+def _clip_row(file: bytes, frames: np.ndarray, keep: np.ndarray, hosted: np.ndarray) -> Sample:
+    return {
+        "file": np.frombuffer(file, np.uint8),
+        "frames": frames.astype(np.int32),
+        "keep": keep,
+        "hosted": hosted,
+    }
+
+
+def _level(value: int) -> np.ndarray:
+    return np.full((1, 1, 1, 1), value, np.uint8)

@@ -1,0 +1,145 @@
+"""Times every model on every backend here, through Python, the CLI and the server, beside its peers.
+
+python -m benchmarks.suite --photos PHOTOS --clips CLIPS
+
+It writes docs/speed.md and docs/speed.svg. Bundles and timings are kept in --work, so a stopped run goes on.
+"""
+
+import argparse
+import json
+import logging
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import clients, inputs
+from benchmarks.tables import write_pages
+from edge.bench.run import run_bench
+from edge.bench.workload import load_workload
+from edge.models import model_names
+from edge.runtime.backends.selection import BACKENDS
+from edge.runtime.bundle import Bundle
+from edge.runtime.errors import EdgeError
+from edge.runtime.folders import write_file
+from edge.runtime.loading import load
+from edge.runtime.media import Clips, media_of
+from edge.tasks import task_named
+
+_PUBLISHED = ("classify_resnet", "video_smolvlm", "vqa_blip")
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    settings: tuple[str, ...] = ()
+    made: Callable[[Path, Path], None] | None = None
+    """What makes its inputs, unless they are the usual ones."""
+    starter: bool = False
+
+
+CASES = {name: Case(name) for name in sorted(model_names())} | {
+    "vqa_relation, pruned": Case("vqa_relation", starter=True),
+    "vqa_relation, 12-megapixel photos": Case("vqa_relation", made=inputs.large_photos),
+    "vqa_relation, 50-word questions": Case("vqa_relation", made=inputs.long_questions),
+    "vqa_relation, ResNet-18 at 320 px": Case("vqa_relation", ("backbone=resnet18", "image_size=320")),
+    "vqa_relation, ResNet-101 at 160 px": Case("vqa_relation", ("backbone=resnet101", "image_size=160")),
+    "vqa_relation, Faster R-CNN at 448 px": Case("vqa_relation", ("regions=faster_rcnn", "image_size=448")),
+    "video_deliberation, 1080p": Case("video_deliberation", made=inputs.large_clips),
+}
+
+
+def bundles(case: Case, options: argparse.Namespace) -> tuple[Path, Path]:
+    """Ours in INT8, and the unpruned float one that the peers run."""
+    found = []
+    for int8 in (True, False):
+        real = (case.starter and int8) or (case.model in _PUBLISHED and not options.random_weights)
+        name = "-".join(
+            [case.model, *case.settings, "int8" if int8 else "float", "real" if real else "seeded"]
+        )
+        command = [*clients.EDGE, "export", f"--model={case.model}", *(f"--set={s}" for s in case.settings)]
+        command += ["--int8"] * int8 + ["--random-weights"] * (not real)
+        command += ["--target=cpu"] * (options.backend == ["cpu"])
+        if not (out := options.work / "bundles" / name).exists():
+            subprocess.run([*command, f"--out={out}"], check=True)
+        found.append(out)
+    return found[0], found[1]
+
+
+def data_of(case: Case, bundle: Bundle, options: argparse.Namespace) -> Path:
+    if not case.made:
+        return options.clips if isinstance(media_of(bundle.manifest.preprocessing), Clips) else options.photos
+    if not (folder := options.work / case.made.__name__).exists():
+        with TemporaryDirectory(dir=options.work) as scratch:
+            (draft := Path(scratch, "all")).mkdir()
+            case.made(options.photos, draft)
+            draft.rename(folder)
+    return next(folder.glob("*.csv"), folder)
+
+
+def measure(case: Case, backend: str, batch: int, options: argparse.Namespace) -> dict[str, Any]:
+    ours, baseline = bundles(case, options)
+    manifest, data = Bundle(ours).manifest, data_of(case, Bundle(ours), options)
+    peers = options.peer and [
+        p for p in options.peer if p.startswith("transformers") == bool(manifest.prompt)
+    ]
+    result = run_bench(ours, data, {"backend": backend}, [batch], peers, options.seconds, baseline)
+    python = next(
+        r["items_per_s"] for r in result["rows"] if (r["system"], r["scope"]) == ("edge", "end-to-end")
+    )
+    media, count = media_of(manifest.preprocessing), batch * max(round(python * options.seconds / batch), 2)
+    requests = load_workload(data, options.work, task_named(manifest.task), media).requests
+    flags = f"--backend={backend}", f"--batch-size={batch}"
+    with clients.manifest(requests, media.column, batch + count) as rows:
+        result["first_s"], result["cli"] = clients.time_command(ours, rows, batch, *flags)
+    with clients.server(ours, *flags, f"--max-queue={4 * batch}") as (port, _):
+        clients.time_server(port, requests, batch, batch)
+        result["server"] = clients.rate(
+            clients.time_server(port, requests, count, 1 if batch == 1 else 3 * batch)
+        )
+    return result
+
+
+def runs(case: Case, options: argparse.Namespace) -> Iterator[tuple[str, int]]:
+    """Each backend that works, with each size of batch. Large is the backend's own, or 32 on a CPU."""
+    for backend in options.backend or BACKENDS:
+        try:
+            with load(bundles(case, options)[0], backend=backend) as pipeline:
+                large = 32 if backend == "cpu" else pipeline.backend.batch_size
+        except EdgeError as error:
+            logging.warning("%s", error)
+        else:
+            yield from ((backend, batch) for batch in options.batch_size or sorted({1, 8, large}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, required=True)
+    parser.add_argument("--clips", type=Path, required=True)
+    parser.add_argument("--work", type=Path, default=Path("results"))
+    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
+    parser.add_argument("--case", action="append", choices=CASES)
+    parser.add_argument("--backend", action="append", choices=BACKENDS)
+    parser.add_argument("--batch-size", action="append", type=int)
+    parser.add_argument("--peer", action="append", help="by default, all")
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument(
+        "--random-weights", action="store_true", help="download nothing but the starter's backbone"
+    )
+    options = parser.parse_args()
+    saved = options.work / "timings.json"
+    timings = json.loads(saved.read_bytes()) if saved.exists() else []
+    for name in options.case or CASES:
+        for backend, batch in runs(CASES[name], options):
+            if not any((t["case"], t["backend"], t["batch"]) == (name, backend, batch) for t in timings):
+                timings.append(
+                    {"case": name, "batch": batch, **measure(CASES[name], backend, batch, options)}
+                )
+                write_file(saved, json.dumps(timings).encode())
+    write_pages(sorted(timings, key=lambda t: (t["backend"], t["case"], t["batch"])), options.docs)
+
+
+if __name__ == "__main__":
+    main()
