@@ -19,8 +19,8 @@ _HEAD = """# Speed
 Rates are inputs a second. "Model" starts from decoded pixels, and the others from files.
 """
 _COLUMNS = (
-    "| Case | Batch | Model | Times the peer | Python | Times the peer | CLI | Server | Fastest peer, from files | Times eager |"
-    " First result, s |\n" + "|---" * 11 + "|"
+    "| Case | Batch | Model | Times the peer | Python | Times the peer | CLI | Server |"
+    " Fastest peer, from files | Times eager | First result, s |\n" + "|---" * 11 + "|"
 )
 
 

@@ -12,7 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from edge.backends.kernels import conv_kernel, pool_kernel
+from edge.backends import blocks
+from edge.backends.kernels import block_kernel, conv_kernel, pool_kernel
 from edge.backends.ops import SMALL_TILE, TILES
 
 NAMES = ("H", "OH", "C", "N", "KH", "STRIDE", "PAD", "SKIP", "BK")
@@ -65,7 +66,20 @@ def check_conv(shape, tile, element="i8", weight=None):
     )  # The widest tile is for where the tuner finds it fits.
 
 
+def check_block(side, narrow, tile):
+    sizes = dict.fromkeys(("H", "W", "OH", "OW"), side) | dict.fromkeys(("C", "N", "NEXT", "BK"), narrow)
+    sizes |= {"KH": 3, "KW": 3, "STRIDE": 1, "PAD": 1, "DILATION": 1, "WIDE": 4 * narrow, "RELUS": 0}
+    names = block_kernel.arg_names[: block_kernel.arg_names.index("rows")]
+    types = {name: "*fp32" if name.endswith(("scale", "bias")) else "*i8" for name in names}
+    types |= {"rows": "i32", "skip_scale": "fp32"}
+    options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
+    ptx, stack = compile_kernel(block_kernel, types, sizes | tile.kwargs, **options)
+    assert re.search(r"mma\S*\.s32\.s8\.s8", ptx) and stack == 0
+
+
 if __name__ == "__main__":
+    check_block(56, 64, blocks.TILES[1])
+    check_block(28, 128, blocks.TILES[0])
     check_conv(STEM, TILES[0])
     check_conv(EXPAND, TILES[3], "fp16")
     check_conv(DENSE, TILES[3])

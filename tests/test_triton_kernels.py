@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,12 +15,14 @@ from torch import nn
 
 pytest.importorskip("triton")
 
-from edge.backends import ops
+from edge.backends import blocks, ops
 from edge.backends.cuda import CompiledStage
 from edge.backends.kernel_layers import KernelLayer, use_kernels
 from edge.calibration.fuse import Layer
 from edge.calibration.int8 import TARGETS, Grid, Int8Layer
+from edge.calibration.lower import lower
 from edge.calibration.observers import Range
+from edge.calibration.statistics import observe
 from edge.models.base import as_tuple
 from edge.models.checkpoint import load_checkpoint
 from edge.models.lowering import lower_stages
@@ -99,6 +102,23 @@ def test_a_whole_encoder_equals_its_simulation(checkpoint, in_float):
     if not plan.targets["gpu"].float_layers:
         # FP16 leaves only the last layer, and the three that this network's shortcuts average-pool.
         assert Counter(types) == {(torch.int8, torch.int8): len(types) - 4, (torch.int8, torch.float16): 4}
+
+
+def test_a_fused_block_gives_what_its_layers_give(monkeypatch):
+    from timm.models.resnet import Bottleneck
+
+    torch.manual_seed(0)
+    shortcut = nn.Sequential(nn.Conv2d(128, 128, 1, 2))
+    parts = [Bottleneck(128, 32), Bottleneck(128, 32, 2, shortcut), Bottleneck(128, 32), nn.Conv2d(128, 8, 3)]
+    network, x = nn.Sequential(*parts).eval(), torch.randn(2, 128, 9, 7).relu()
+    stage = use_kernels(lower(network, TARGETS["gpu"], observe(network, [(x,)]))).to(DEVICE)
+    expected = stage(x := x.half().to(DEVICE))
+    fused = blocks.fuse_blocks(stage)
+    assert [len(part.layers) for part in fused.modules() if isinstance(part, blocks.Block)] == [3, 3, 2]
+    assert torch.equal(torch.compile(fused, backend="aot_eager", fullgraph=True)(x), expected)
+    for form in (blocks.apart, *(partial(blocks.together, chosen=tile) for tile in blocks.TILES)):
+        monkeypatch.setattr(blocks, "fused_block", form)
+        assert torch.equal(fused(x), expected)
 
 
 @pytest.mark.parametrize(

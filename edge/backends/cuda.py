@@ -1,13 +1,17 @@
 """The `cuda` backend: the model's own modules with INT8 kernels, compiled, and replayed from CUDA graphs."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from edge.backends.blocks import fuse_blocks
 from edge.backends.dense_layers import use_dense_kernels
 from edge.backends.kernel_layers import use_kernels
 from edge.calibration.plan import Plan
@@ -20,11 +24,17 @@ from edge.runtime.backends.graphs import Buffers, GraphBackend, default_batch_si
 from edge.runtime.backends.racing import Replay, time_both
 from edge.runtime.bundle import Bundle, TensorSpec
 from edge.runtime.errors import EdgeError, UnavailableError
+from edge.runtime.folders import cache_folder
 
 log = logging.getLogger(__name__)
 
 
 def _inductor(module: nn.Module) -> Any:
+    """PyTorch would keep what it compiles in a temporary folder, and so compile again after each reboot."""
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        with suppress(OSError):
+            (folder := cache_folder("compiled")).mkdir(parents=True, exist_ok=True)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     return torch.compile(module, dynamic=False)
 
 
@@ -82,7 +92,7 @@ class CudaBackend(GraphBackend):
             for plan in self._plans(checkpoint):
                 for name, stage in lower_stages(model, target, plan).items():
                     if stage.quantizable or not self._compiled[name]:
-                        module = use_dense_kernels(use_kernels(stage.module)).to(self._device)
+                        module = use_dense_kernels(fuse_blocks(use_kernels(stage.module))).to(self._device)
                         inputs = self.stages[name].inputs.values()
                         self._compiled[name].append(CompiledStage(module, batch_size, inputs, self.compile))
         return batch_size

@@ -44,6 +44,13 @@ class KernelLayer(nn.Module):
             self.spare_channels += 16
         self.register_buffer("weight", pad(weight, (0, self.spare_channels)).contiguous())
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one launch, from int8 to int8."""
+        return self.weight.dtype == self.dtype == torch.int8 and not (
+            self.fold or self.spare_channels or self.pool
+        )
+
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         x, skip = x.permute(0, 2, 3, 1), None if skip is None else skip.permute(0, 2, 3, 1)
         x = self.fold(x) if self.fold else x

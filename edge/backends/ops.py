@@ -14,23 +14,23 @@ ROW_ALIGNMENT = 32
 """The tensor cores take int8 in runs of 32, so a convolution's contiguous runs must be multiples of it."""
 
 
-def _tile(rows: int, columns: int, warps: int, stages: int) -> Any:
+def tile(rows: int, columns: int, warps: int, stages: int) -> Any:
     return triton.Config({"BM": rows, "BN": columns}, num_warps=warps, num_stages=stages)
 
 
 TILES = [
-    _tile(64, 64, 4, 3),
-    _tile(128, 64, 4, 3),
-    _tile(64, 128, 4, 4),
-    _tile(128, 128, 8, 3),
-    _tile(128, 256, 8, 3),
+    tile(64, 64, 4, 3),
+    tile(128, 64, 4, 3),
+    tile(64, 128, 4, 4),
+    tile(128, 128, 8, 3),
+    tile(128, 256, 8, 3),
 ]
 """A large convolution times these at its first call. Triton keeps the choice on disk."""
 
-SMALL_TILE = _tile(64, 32, 4, 4)
+SMALL_TILE = tile(64, 32, 4, 4)
 """A small convolution needs many tiles to fill the GPU, and is not worth the time that tuning takes."""
 
-_SMALL_OUTPUT = 1 << 20
+SMALL_OUTPUT = 1 << 20
 
 
 def contiguous_run(channels: int, kernel_width: int, padding: int, dilation: int) -> int:
@@ -58,20 +58,14 @@ def fused_conv(
     scale, bias: FP32 `(N,)`; skip: shaped as the result
     """
     out = _conv_output(x, weight, stride, padding, dilation, dtype)
-    (_, height, width, channels), (filters, kernel_height, kernel_width, _) = x.shape, weight.shape
-    run, rows = contiguous_run(channels, kernel_width, padding, dilation), out.numel() // filters
-    if run % ROW_ALIGNMENT or channels % 16:
-        raise ValueError(f"{channels} input channels do not suit the kernel; pad them")
-    _require_32_bit_offsets(x, out)
+    sizes = conv_sizes(x, weight, out, stride, padding, dilation) | {"SKIP": skip is not None, "RELU": relu}
     tensors = [t.contiguous() for t in (x, weight, scale, bias, x if skip is None else skip)]
-    sizes = {"H": height, "W": width, "C": channels, "OH": out.shape[1], "OW": out.shape[2], "N": filters}
-    sizes |= {"KH": kernel_height, "KW": kernel_width, "STRIDE": stride, "PAD": padding, "DILATION": dilation}
-    sizes |= {"SKIP": skip is not None, "RELU": relu, "BK": math.gcd(run, 128 // x.element_size())}
+    rows = out.numel() // (filters := len(weight))
 
-    def grid(tile: dict[str, int]) -> tuple[int]:
-        return (triton.cdiv(rows, tile["BM"]) * triton.cdiv(filters, tile["BN"]),)
+    def grid(chosen: dict[str, int]) -> tuple[int]:
+        return (triton.cdiv(rows, chosen["BM"]) * triton.cdiv(filters, chosen["BN"]),)
 
-    if out.numel() > _SMALL_OUTPUT and x.is_cuda:
+    if out.numel() > SMALL_OUTPUT and x.is_cuda:
         _tuned_conv()[grid](*tensors, out, rows, skip_scale, **sizes)
     else:
         conv_kernel[grid](*tensors, out, rows, skip_scale, **sizes, **SMALL_TILE.all_kwargs())
@@ -84,15 +78,27 @@ def _(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
     return _conv_output(x, weight, stride, padding, dilation, dtype)
 
 
+def conv_sizes(
+    x: Tensor, weight: Tensor, out: Tensor, stride: int, padding: int, dilation: int
+) -> dict[str, int]:
+    (_, height, width, channels), (filters, kernel_height, kernel_width, _) = x.shape, weight.shape
+    if (run := contiguous_run(channels, kernel_width, padding, dilation)) % ROW_ALIGNMENT or channels % 16:
+        raise ValueError(f"{channels} input channels do not suit the kernel; pad them")
+    _require_32_bit_offsets(x, out)
+    sizes = {"H": height, "W": width, "C": channels, "OH": out.shape[1], "OW": out.shape[2], "N": filters}
+    sizes |= {"KH": kernel_height, "KW": kernel_width, "STRIDE": stride, "PAD": padding, "DILATION": dilation}
+    return sizes | {"BK": math.gcd(run, 128 // x.element_size())}
+
+
 @torch.library.custom_op("edge::max_pool", mutates_args=())
 def max_pool(x: Tensor, size: int, stride: int, padding: int) -> Tensor:
     """Max pooling of `(B, H, W, C)` in any type. PyTorch's own takes no int8 on a GPU."""
     out = _pool_output(x, size, stride, padding)
     _require_32_bit_offsets(x)
     rows, lanes = out.numel() // x.shape[3], triton.next_power_of_2(x.shape[3])
-    tile = max(2048 // lanes, 1)
-    sizes = (*x.shape[1:], *out.shape[1:3], size, stride, padding, tile, lanes)
-    pool_kernel[(triton.cdiv(rows, tile),)](x.contiguous(), out, rows, *sizes)
+    each = max(2048 // lanes, 1)
+    sizes = (*x.shape[1:], *out.shape[1:3], size, stride, padding, each, lanes)
+    pool_kernel[(triton.cdiv(rows, each),)](x.contiguous(), out, rows, *sizes)
     return out
 
 
@@ -116,7 +122,7 @@ def _side(length: int, size: int, stride: int, padding: int, dilation: int) -> i
 @cache
 def _tuned_conv() -> Any:
     def narrow_enough(tiles: list[Any], _: dict[str, Any], **sizes: Any) -> list[Any]:
-        return [tile for tile in tiles if tile.kwargs["BN"] <= max(sizes["N"], 64)]
+        return [each for each in tiles if each.kwargs["BN"] <= max(sizes["N"], 64)]
 
     key = ["rows", "H", "W", "C", "N", "KH", "STRIDE", "SKIP"]
     timer = partial(triton.testing.do_bench, warmup=2, rep=10)
