@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import edge
 from edge.datasets.captions import read_captions, read_official_validation, read_references
 from edge.models.checkpoint import load_checkpoint
 from edge.runtime.media import Images
@@ -125,3 +126,13 @@ def test_cocos_and_karpathys_files_are_read_by_split(tmp_path):
     assert [read(karpathy, split) for split in ("train", "val", "test")] == [[0, 1], [2], [3]]
     assert read_official_validation(karpathy, Images(96))[0].id == "2"
     assert read_references(karpathy)["3"] == ["photo 3"]
+
+
+def test_flickrs_lines_keep_their_first_word_or_name_their_fault(tmp_path):
+    (file := tmp_path / "Flickr8k.token.txt").write_text(
+        "a.jpg#0;A dog .\r\n\r\na.jpg#1\tA cat .\tchecked\r\n"
+    )
+    assert read_references(file) == {"a": ["A dog .", "A cat ."]}
+    file.write_text("My captions\na.jpg#0\tA dog .\n")
+    with pytest.raises(edge.EdgeError, match="line 1: each line must be"):
+        read_references(file)

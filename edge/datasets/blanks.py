@@ -16,7 +16,7 @@ from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
 from edge.runtime.text import WORD
 
-_LSMDC = re.compile(r"[^\t]+(\t[\d.:]+){4}\t")
+_LSMDC = re.compile(r'[^\t,;]+([\t,;]"?\d+[.:][\d.:]+"?){4}[\t,;]')
 _ARTICLES = {"a", "an", "the"}
 _TO_TRAIN_ON = 3
 """Blanks made of each caption. A test gets one."""
@@ -62,6 +62,6 @@ def _lsmdc(file: Path, media: Media) -> list[Example]:
         if line.strip():
             rows.append([cell.strip() for cell in line.rstrip().split("\t")])
             if len(rows[-1]) != 8:
-                raise Row(file, number, {}).fault(f"{len(rows[-1])} cells, where LSMDC's blanks have 8")
+                raise Row(file, number, {}).fault(f"{len(rows[-1])} cells, where LSMDC has 8, between tabs")
     files = locate(dict.fromkeys(row[0] for row in rows), file.parent, media)
     return [Example(files[row[0]], row[6], (row[7],), id=row[0]) for row in rows]

@@ -1,14 +1,15 @@
 """Public caption sets that come in splits: MSR-VTT, Flickr8k, COCO's captions JSON and Karpathy's."""
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from edge.datasets.examples import parsing
-from edge.datasets.rows import read_lines
+from edge.datasets.rows import Row, read_lines
 from edge.runtime.errors import EdgeError
 
 Captions = dict[str, list[str]]
@@ -57,8 +58,7 @@ def grouped(pairs: Iterable[tuple[object, str]]) -> Captions:
 
 def _flickr(file: Path, folder: Path) -> CaptionSet:
     """Without the lists of its splits, the whole file serves for any."""
-    lines = (line.split(maxsplit=1) for line in read_lines(file))
-    captions = grouped((Path(cells[0].partition("#")[0]).stem, cells[1]) for cells in lines if len(cells) > 1)
+    captions = grouped(_flickr_lines(file))
     found = CaptionSet(folder)
     for split, word in (("train", "train"), ("val", "dev"), ("test", "test")):
         for listing in file.parent.glob(f"Flickr_8k.{word}Images.txt"):
@@ -66,6 +66,14 @@ def _flickr(file: Path, folder: Path) -> CaptionSet:
                 found.add(split, key, captions.get(key, []))
     found.splits = found.splits or defaultdict(dict, train=captions, test=captions)
     return found
+
+
+def _flickr_lines(file: Path) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(read_lines(file), 1):
+        if found := re.match(r'\s*"?([^#\t]+)#\d+"?[\s,;]+([^\t]*)', line):
+            yield Path(found[1]).stem, found[2]
+        elif line.strip(" \t\r\n,;"):
+            raise Row(file, number, {}).fault("each line must be as `photo.jpg#0`, a tab, and a caption")
 
 
 def _json_set(files: list[Path], folder: Path) -> CaptionSet:

@@ -9,19 +9,10 @@ from itertools import islice
 from edge.runtime.errors import EdgeError
 from edge.runtime.text import MAX_CHARACTERS
 from edge.summaries.extract import extract
+from edge.summaries.files import Entry
 from edge.summaries.topics import topic_of_each
 
 MAX_CAPTIONS, MAX_TOPICS, _USUAL_MOST = 200_000, 100, 20
-
-
-@dataclass(frozen=True)
-class Entry:
-    caption: str
-    input: str | None = None
-    start: float | None = None
-    """For a timed caption, in seconds."""
-    topic: str | None = None
-    """If the model named one."""
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,24 @@
 import html
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 
 from edge.datasets.rows import JSON_LINES, NoHeaderError, read_lines, read_rows
 from edge.runtime.errors import EdgeError
-from edge.summaries.album import Entry
 
 _TIME = r"(?:(\d+):)?(\d\d):(\d\d)[.,](\d{3})"
+
+
+@dataclass(frozen=True)
+class Entry:
+    caption: str
+    input: str | None = None
+    start: float | None = None
+    """For a timed caption, in seconds."""
+    topic: str | None = None
+    """If the model named one."""
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
