@@ -18,7 +18,7 @@ MAX_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 """The decoders that may see a user's file. Pillow has others, one of which starts Ghostscript."""
 
-_DRAFT_MARGIN = 3
+_DRAFT_MARGIN = 2
 """A JPEG is decoded at reduced size only while it stays this many times the size that the model takes."""
 
 

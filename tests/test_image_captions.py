@@ -7,6 +7,7 @@ import torch
 
 import edge
 from edge.datasets.captions import read_captions, read_official_validation, read_references
+from edge.models.caption_topic import TopicDecoder, TopicSettings
 from edge.models.checkpoint import load_checkpoint
 from edge.runtime.media import Images
 from tests.conftest import BACKENDS, CAPTIONS, COLOURS, TINY, edge_main, export, open_on, picture
@@ -55,6 +56,16 @@ def test_each_photo_gets_its_caption_and_its_topic(captioner, photos):
     assert [caption.text for caption in captions] == (TEXTS * 2)[:7]
     assert captioner.caption(photos[3]).score == pytest.approx(captions[3].score, abs=0.01)
     assert "green" in captions[1].topics[0][0] and "yellow" in captions[3].topics[0][0]
+
+
+@torch.no_grad()
+def test_the_topical_model_is_a_mixture_of_each_topics_own_and_takes_a_probe():
+    decoder, topics = TopicDecoder(TopicSettings(width=16, topics=3), 9).eval(), torch.tensor([0.2, 0.0, 0.8])
+    decoder.leanings.normal_(), decoder.share.fill_(1)
+    hidden = torch.cat([torch.randn(24), topics])
+    each = (decoder.topical.classify(hidden[16:24]) + decoder.leanings).softmax(1)
+    assert torch.allclose(decoder.logits(hidden).exp(), topics @ each, atol=1e-6)
+    assert decoder.logits(-hidden).isfinite().all()
 
 
 def test_run_eval_bench_and_build(cli, topic_bundle, flickr, photos):

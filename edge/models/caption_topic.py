@@ -61,7 +61,7 @@ class TopicDecoder(NicDecoder):
         plain, topical, topics = hidden.split(self.widths, -1)
         shared = self.topical.classify(topical).float().softmax(-1)
         factors = self.leanings.float().clamp(-_MAX_LEANING, _MAX_LEANING).exp()
-        weights = topics.detach().float() / (shared @ factors.T)
+        weights = topics.detach().float().relu() / (shared @ factors.T)  # A probe's topics are noise.
         return super().logits(plain), shared * (weights @ factors)
 
     def logits(self, hidden: Tensor) -> Tensor:
