@@ -2,7 +2,9 @@
 # Checks and times the GPU paths, with no network and no data. Logs and JSON go to $OUT (default: results).
 # Usage: benchmarks/gpu.sh [tests] [cuda] [pruned] [tensorrt] [video-cuda] [video-tensorrt] [kernels] [sanitize]
 #   [blip-int8] [blip-fp8] [blip-tensorrt] [smolvlm-int8] [smolvlm-fp8] [smolvlm-tensorrt]
-# By default it takes every step. `pruned` comes after `cuda`. The tests and the steps on clips need PyAV.
+#   [nic] [topic] [blank] [rcnn] [feeds] [starts]
+# By default it takes every step. `pruned`, `feeds` and `starts` come after `cuda`.
+# The tests and the steps on clips need PyAV, and `feeds` needs nvtx.
 # Compiled kernels are cached, so a machine with a time limit can take one step a call.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -26,7 +28,7 @@ sanitize() { # TOOL
 }
 
 python -m edge.cpp_ext build || status=1
-all=(tests cuda pruned tensorrt video-{cuda,tensorrt} {blip,smolvlm}-{int8,fp8,tensorrt} kernels sanitize)
+all=(tests cuda pruned tensorrt video-{cuda,tensorrt} {blip,smolvlm}-{int8,fp8,tensorrt} nic topic blank rcnn feeds starts kernels sanitize)
 for step in ${*:-${all[*]}}; do
   case $step in
     tests) python -m pytest -m gpu --tb=short ;;
@@ -39,6 +41,15 @@ for step in ${*:-${all[*]}}; do
     blip-*8) sizes="--batch-size 1 --batch-size 64" bench vqa_blip "${step#*-}" cuda "--${step#*-}" ;;
     smolvlm-tensorrt) bench video_smolvlm int8 tensorrt --int8 ;;
     smolvlm-*8) bench video_smolvlm "${step#*-}" cuda "--${step#*-}" ;;
+    nic | topic) bench "caption_$step" int8 cuda --int8 ;;
+    blank) bench blank_fusion int8 cuda --int8 ;;
+    rcnn) bench vqa_relation rcnn cuda --int8 --regions faster_rcnn ;;
+    feeds) for feed in dali nvidia host; do
+      python -m edge profile "$bundles/vqa_relation-int8" examples --backend cuda --feed $feed --no-nsys --trace "$out/$feed.json"
+    done ;;
+    starts) for backend in cuda cuda tensorrt tensorrt; do
+      time python -m edge run "$bundles/vqa_relation-int8" examples/cat.jpg -q "What is this?" --backend $backend
+    done ;;
     kernels) python -m benchmarks.kernels ;;
     sanitize) sanitize memcheck && sanitize racecheck ;;
     *) echo "unknown step: $step" && false ;;

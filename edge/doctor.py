@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from edge.cpp_ext.build import KernelError, find_nvcc
 from edge.cpp_ext.library import load_library
@@ -15,7 +16,7 @@ from edge.runtime.backends.contract import Options
 from edge.runtime.backends.selection import AUTO, BACKENDS, open_backend, ruled_out
 from edge.runtime.bundle import Bundle
 from edge.runtime.engines import is_rtx, tensorrt
-from edge.runtime.errors import DamagedError, EdgeError, one_line
+from edge.runtime.errors import DamagedError, EdgeError, UnavailableError, one_line
 from edge.runtime.feeds import open_feed
 from edge.runtime.gpu import Gpu, call
 from edge.runtime.machine import usable_cores
@@ -30,9 +31,12 @@ _EXTRAS = {"export": "torch", "summarize": "scikit-learn", "serve": "fastapi", "
 class Finding:
     subject: str
     state: str
+    status: Literal["ok", "absent", "failed"] = "ok"
     remedy: str | None = None
-    failed: bool = False
-    """Something that is installed does not work."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
 
 
 def examine(bundle: Bundle | None, device: int) -> Iterator[Finding]:
@@ -41,22 +45,24 @@ def examine(bundle: Bundle | None, device: int) -> Iterator[Finding]:
     yield Finding("edge", f"{_version('edge') or 'from source'} on {system}")
     yield Finding("base", ", ".join(f"{name} {_version(name) or 'missing'}" for name in _BASE))
     for extra, package in _EXTRAS.items():
-        found, remedy = _version(package), f"if you need it, pip install '.[{extra}]'"
-        yield Finding(f"{extra} extra", f"{package} {found or 'is missing'}", None if found else remedy)
+        if found := _version(package):
+            yield Finding(f"{extra} extra", f"{package} {found}")
+        else:
+            yield Finding(
+                f"{extra} extra", "not installed", "absent", f"if you need it, pip install '.[{extra}]'"
+            )
     yield (gpu := _gpu(device))
     yield (engines := _tensorrt())
     yield _kernels()
+    works = {"tensorrt": gpu.ok and engines.ok, "cuda": gpu.ok and bool(find_spec("triton")), "cpu": True}
     if bundle:
-        probes = []
         for name in BACKENDS:
-            probes.append(probe := _probe(bundle, name, device, gpu))
-            yield probe
-        working = [name for name, probe in zip(BACKENDS, probes, strict=True) if "passes" in probe.state]
-    else:
-        usable = {"tensorrt": not engines.remedy, "cuda": bool(find_spec("triton"))}
-        working = [*(name for name, there in usable.items() if there and not gpu.remedy), "cpu"]
-    chosen = next((name for name in AUTO if name in working), None)
-    yield Finding("will use", f"the {chosen} backend" if chosen else "no backend", failed=not chosen)
+            yield (probe := _probe(bundle, name, device))
+            works[name] = probe.ok
+    chosen = next((name for name in AUTO if works[name]), None)
+    yield Finding(
+        "will use", f"the {chosen} backend" if chosen else "no backend", "ok" if chosen else "failed"
+    )
     for media in [media_of(bundle.manifest.preprocessing)] if bundle else [Images(224), Clips(224, 8)]:
         yield _feed(media, None if chosen in ("cpu", None) else device)
 
@@ -73,10 +79,12 @@ def _gpu(device: int) -> Finding:
         with closing(Gpu(device)) as gpu:
             driver, (major, minor) = call("cuDriverGetVersion") // 1000, gpu.capability
     except EdgeError as error:
-        return Finding("GPU", str(error), "install NVIDIA's driver, or give the container --gpus all")
+        return Finding(
+            "GPU", str(error), "absent", "install NVIDIA's driver, or give the container --gpus all"
+        )
     state = f"{gpu.name}, compute capability {major}.{minor}, CUDA {driver} driver"
     if driver < int((_version("cuda-bindings") or "0").partition(".")[0]):
-        return Finding("GPU", state, f"pip install 'cuda-bindings=={driver}.*'")
+        return Finding("GPU", state, "ok", f"pip install 'cuda-bindings=={driver}.*'")
     return Finding("GPU", state + ", shared memory" * gpu.integrated)
 
 
@@ -86,11 +94,11 @@ def _tensorrt() -> Finding:
     try:
         found = tensorrt().__version__
     except Exception as error:  # Its import fails in many ways where its libraries are missing.
-        return Finding("TensorRT", one_line(error).partition(";")[0], remedy)
-    old = tuple(map(int, found.split(".")[:2])) < ((1, 4) if is_rtx() else (10, 3))
-    return Finding(
-        "TensorRT", "RTX " * is_rtx() + found + ", which is too old" * old, remedy if old else None
-    )
+        return Finding("TensorRT", one_line(error).partition(";")[0], "absent", remedy)
+    state = "RTX " * is_rtx() + found
+    if tuple(map(int, found.split(".")[:2])) < ((1, 4) if is_rtx() else (10, 3)):
+        return Finding("TensorRT", f"{state}, which is too old", "absent", remedy)
+    return Finding("TensorRT", state)
 
 
 def _kernels() -> Finding:
@@ -100,21 +108,23 @@ def _kernels() -> Finding:
         remedy = (
             "python -m edge.cpp_ext build" if find_nvcc() else "install the CUDA toolkit, then build them"
         )
-        return Finding("C++ kernels", str(error).partition(";")[0], remedy)
+        return Finding("C++ kernels", str(error).partition(";")[0], "absent", remedy)
     return Finding("C++ kernels", "built; a GPU backend uses each where it measures faster")
 
 
-def _probe(bundle: Bundle, name: str, device: int, gpu: Finding) -> Finding:
-    if cause := ruled_out(bundle, name) or (name != "cpu" and "capability" not in gpu.state and "no GPU"):
-        return Finding(f"{name} backend", f"not tried: {cause}")
-    start = time.perf_counter()
+def _probe(bundle: Bundle, name: str, device: int) -> Finding:
+    subject, start = f"{name} backend", time.perf_counter()
+    if cause := ruled_out(bundle, name):
+        return Finding(subject, f"not tried: {cause}", "absent")
     try:
         open_backend(bundle, name, Options(device, batch_size=1)).close()
     except EdgeError as error:
+        if isinstance(error.__cause__, UnavailableError):
+            return Finding(subject, f"not tried: {error.__cause__}", "absent")
         damaged = isinstance(error.__cause__, DamagedError)
         remedy = "copy the bundle again" if damaged else "mend any gap above, or choose another --backend"
-        return Finding(f"{name} backend", str(error), remedy, failed=True)
-    return Finding(f"{name} backend", f"passes the probe, in {time.perf_counter() - start:.1f} s")
+        return Finding(subject, str(error), "failed", remedy)
+    return Finding(subject, f"passes the probe, in {time.perf_counter() - start:.1f} s")
 
 
 def _feed(media: Media, device: int | None) -> Finding:
@@ -123,4 +133,4 @@ def _feed(media: Media, device: int | None) -> Finding:
     package = "nvidia-nvimgcodec-tegra-cu12" if _TEGRA.exists() else "'.[gpu]' or '.[nvidia]'"
     possible = slow and (isinstance(media, Images) or not _TEGRA.exists())
     remedy = f"to decode on the GPU, pip install {package}" if possible else None
-    return Finding("will use", f"the {feed.name} feed for {media.noun}s", remedy)
+    return Finding("will use", f"the {feed.name} feed for {media.noun}s", "ok", remedy)

@@ -24,6 +24,8 @@ from tests.conftest import COLOURS, HAS_GPU
 from tests.test_images import SCENE, TO_STORED, decode, distance, encoded, oriented
 from tests.videos import numbered, numbers_in, write_video
 
+pytestmark = [pytest.mark.gpu] if HAS_GPU else []
+
 
 class OnDevice:
     """The simulated GPU's memory is the host's."""
@@ -120,6 +122,16 @@ def test_a_damaged_header_never_raises(position, junk):
     data = encoded(SCENE, "JPEG")
     data = data[:position] + junk + data[position + len(junk) :]
     assert plain_jpeg(data, 1 << 20) in (None, data)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_the_nvjpeg_peer_sees_the_same_pixels(photos):
+    import torch
+
+    from edge.bench.torch_peers import TorchvisionFeed
+
+    feed = TorchvisionFeed(Images(64), torch.device("cuda" if HAS_GPU else "cpu"))
+    assert distance(feed.submit([str(photos[0])])().pixels[0].cpu().numpy(), model_pixels(photos[0], 64)) < 1
 
 
 def test_only_plain_jpegs_go_to_a_gpu(tmp_path):

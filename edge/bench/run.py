@@ -24,7 +24,7 @@ from edge.runtime.engines import tensorrt
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.loading import load
 from edge.runtime.machine import usable_cores
-from edge.runtime.media import Clips
+from edge.runtime.media import Clips, Images
 from edge.runtime.pipeline import Pipeline
 from edge.runtime.prompted import PromptedPipeline
 from edge.tasks import task_named
@@ -63,7 +63,10 @@ def run_bench(
         )
         summary = {"backend": backend.name, "feed": pipeline.feed.name, "hardware": hardware}
     media = pipeline.feed.media
-    known = PEERS[backend.variant] + (("torch-dataloader",) if isinstance(media, Clips) else ())
+    known = PEERS[backend.variant] + ("torch-dataloader",) * (
+        isinstance(media, Clips) and bundle.manifest.task == "caption"
+    )
+    known += ("torch-nvjpeg",) * (isinstance(media, Images) and backend.variant == "gpu")
     if bundle.manifest.prompt:
         known = ("transformers", "transformers-compile", *PEERS[backend.variant][2:])
     if unknown := set(peers or ()) - {*known, "none"}:

@@ -1,15 +1,17 @@
-"""The same float checkpoint, run as well as PyTorch can. Each peer decodes with our own reader."""
+"""The same float checkpoint, run as well as PyTorch can. All but one peer decode with our reader."""
 
 import copy
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._inductor import config as inductor_config
 from torch.utils.data import DataLoader, Dataset
+from torchvision import io
 
 from edge.bench.systems import Steps, pipeline_steps
 from edge.bench.torch_vqa import vqa_steps
@@ -18,7 +20,7 @@ from edge.models.base import Model, VqaModel, as_tuple
 from edge.models.lowering import describe
 from edge.runtime.backends.contract import Backend
 from edge.runtime.bundle import TensorSpec
-from edge.runtime.feeds.host import HostFeed
+from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Media
 from edge.runtime.pipeline import Pipeline, UnaskedPipeline
@@ -34,10 +36,11 @@ def torch_steps(name: str, checkpoint_model: Model, ours: Pipeline[Any], work: W
     model.to(memory_format=torch.channels_last)
     torch.backends.cudnn.benchmark = True
     keep_freed_memory()
+    feed = TorchvisionFeed(ours.feed.media, device) if name == "torch-nvjpeg" else _Borrowed(ours.feed)
     if isinstance(model, VqaModel) and isinstance(ours, VqaPipeline):
-        return vqa_steps(model, compiled, ours, work)
+        return vqa_steps(model, compiled, ours, feed, work)
     backend = _TorchBackend(model, compiled, ours.backend)
-    pipeline = type(ours)(backend, _Borrowed(ours.feed), ours.tokenizer, ours.labels)
+    pipeline = type(ours)(backend, feed, ours.tokenizer, ours.labels)
     steps = pipeline_steps(pipeline, work)
     with inductor_config.patch(freezing=True):
         steps["model"]()
@@ -101,6 +104,25 @@ class _Borrowed(HostFeed):
 
     def submit(self, sources: Any) -> Any:
         return self._feed.submit(sources)
+
+
+class TorchvisionFeed(HostFeed):
+    """Whole batches of JPEGs through torchvision, which on a GPU is nvJPEG, one batch ahead of the model."""
+
+    def __init__(self, media: Media, device: torch.device) -> None:
+        super().__init__(media)
+        self._device, self._worker = device, ThreadPoolExecutor(1)
+
+    def submit(self, sources: Any) -> Any:
+        return self._worker.submit(self._decode, sources).result
+
+    def _decode(self, files: list[str]) -> Batch:
+        images = io.decode_jpeg([io.read_file(file) for file in files], io.ImageReadMode.RGB, self._device)
+        size = self.media.shape[:2]
+        resized = [
+            nn.functional.interpolate(x[None].float(), size, mode="bilinear", antialias=True) for x in images
+        ]
+        return Batch(torch.cat(resized).round().byte().permute(0, 2, 3, 1).contiguous(), {})
 
 
 class _Files(Dataset[np.ndarray]):

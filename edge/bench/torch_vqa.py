@@ -10,6 +10,7 @@ from torch._inductor import config as inductor_config
 from edge.bench.systems import Steps, question_ids
 from edge.bench.workload import Workload
 from edge.models.base import VqaModel
+from edge.runtime.feeds.host import HostFeed
 from edge.runtime.pipeline import batches
 from edge.runtime.text import pad
 from edge.runtime.vqa import VqaPipeline
@@ -31,7 +32,7 @@ class _Unrolled(nn.Module):
         return self.answer(question, regions, torch.arange(len(tokens), device=tokens.device))[0]
 
 
-def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload) -> Steps:
+def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, feed: HostFeed, work: Workload) -> Steps:
     device, dtype = model.device, next(model.parameters()).dtype
     encode = model.stages()["encode"].module
 
@@ -53,7 +54,7 @@ def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, work: Workload
         return network(image.to(dtype) if image.is_floating_point() else image, tokens).tolist()
 
     def answer(requests: Iterator[tuple[str, str]]) -> Iterator[str]:
-        for batch, questions in batches(ours.feed, requests, work.batch):
+        for batch, questions in batches(feed, requests, work.batch):
             indices = choose(torch.as_tensor(batch.pixels, device=device), tokens_of(questions))
             yield from (ours.labels[index] for index in indices)
 

@@ -115,5 +115,5 @@ def doctor(
             print(f"{finding.subject:24}{finding.state}{remedy}", flush=True)
     if as_json:
         print(json.dumps({"findings": list(map(asdict, findings))}))
-    if any(finding.failed for finding in findings):
+    if any(finding.status == "failed" for finding in findings):
         raise Exit(1)
