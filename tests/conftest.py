@@ -23,6 +23,7 @@ if HAS_TORCH := bool(find_spec("torch")):
 HAS_GPU = HAS_TORCH and torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
+needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="needs torch, or a bundle that was trained with it")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -254,7 +255,7 @@ def export(checkpoint, folder, *options, model="vqa_relation"):
 
 @pytest.fixture(scope="session")
 def bundle(request, tmp_path_factory):
-    """With no torch to make one, the newest that is stored."""
+    """With no torch to make one, the newest that is stored, which knows only the colours."""
     folder = tmp_path_factory.mktemp("int8")
     if HAS_TORCH:
         return export(request.getfixturevalue("checkpoint"), folder, "--int8")

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from tests.conftest import needs_torch
+
 COLOUR = "What colour is it?"
 
 
@@ -14,6 +16,7 @@ def test_one_question_prints_the_answer_alone(cli, bundle, photos):
 
 
 @pytest.mark.parametrize("feed", ["host", "dali"])
+@needs_torch
 def test_json_lines_keep_their_order_around_a_failure(cli, bundle, photos, feed):
     if feed == "dali":
         pytest.importorskip("nvidia.dali")
@@ -30,6 +33,7 @@ def test_json_lines_keep_their_order_around_a_failure(cli, bundle, photos, feed)
     )
 
 
+@needs_torch
 def test_a_folder_and_a_manifest(cli, bundle, data):
     assert len(cli("run", bundle, data / "test", "-q", COLOUR).out.splitlines()) == 40
     lines = cli("run", bundle, "--manifest", data / "test.csv", "--json").lines
@@ -72,6 +76,7 @@ def test_a_run_that_cannot_start_exits_with_2(cli, bundle, photos, tmp_path):
         assert (result.status, result.out) == (2, "") and cause in result.err
 
 
+@needs_torch
 def test_eval_gives_accuracy_and_shows_that_the_images_matter(cli, bundle, data):
     (summary,) = cli("eval", bundle, "--data", data, "--json").lines
     assert (
@@ -91,6 +96,7 @@ def test_eval_scores_a_results_file(cli, tmp_path):
     assert (result.status, result.lines[0]["accuracy"], result.lines[0]["failed"]) == (1, 25, 2)
 
 
+@needs_torch
 def test_bench_times_every_system_in_both_scopes(cli, bundle):
     peers = ["--peer", "torch-eager", "--peer", "onnxruntime-fp32"]
     (result,) = cli(
@@ -114,5 +120,6 @@ def test_bench_times_every_system_in_both_scopes(cli, bundle):
     assert all(row["items_per_s"] > 0 and row["p99_ms"] >= row["p50_ms"] > 0 for row in result["rows"])
 
 
+@needs_torch
 def test_models_lists_settings(cli):
     assert "vqa_relation" in (out := cli("models").out) and "top_regions=6" in out

@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.conftest import CAPTIONS, COLOURS, HAS_TORCH
+from tests.conftest import CAPTIONS, COLOURS, HAS_TORCH, needs_torch
 
 QUESTION, NAMES = "What colour is it?", list(COLOURS)
 PREDICT = "/v1/predict?model=colours&question=What+colour+is+it"
@@ -98,6 +98,7 @@ def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(server, ph
     assert float(metrics["edge_queue"]) == 0
 
 
+@needs_torch
 def test_a_form_may_ask_several_questions(server, photos):
     asked = [("question", text) for text in (QUESTION, "Is it red?", "?")]
     status, found = server.form(("file", photos[1].read_bytes()), ("model", "colours"), *asked)
@@ -177,6 +178,7 @@ def test_it_refuses_to_start_unsafely_or_on_a_port_in_use(cli, bundle, server, m
     assert "cannot listen" in cli("serve", bundle, "--port", server.port).err
 
 
+@needs_torch
 def test_the_page_in_a_browser(server, photos, videos):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (browser_path := shutil.which("chromium")):

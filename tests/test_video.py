@@ -196,9 +196,9 @@ def test_features_are_spread_and_checked(tmp_path, clip):
         assert np.array_equal(media.read(source), values[[1, 3]])
     np.save(tmp_path / "pickled.npy", np.array([{}]))
     for source, cause in [
-        (values.T, "4 features, and the model takes 3"),
+        (values.T, "4 features in a row, and the model takes 3"),
         (values * np.nan, "not finite"),
-        (values[0], r"\(frames, width\)"),
+        (values[0], r"\(rows, width\)"),
         (clip, "not a whole .npy"),
         (tmp_path / "pickled.npy", "not a whole .npy"),
         ((tmp_path / "a.npy").read_bytes()[:-9], "not a whole .npy"),
