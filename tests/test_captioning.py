@@ -44,8 +44,8 @@ def test_steps_replay_with_no_copy_to_or_from_the_host(caption_bundle, videos, d
         captioner.caption(videos[:4])
         driver.calls.clear()
         assert captioner.caption(videos[:4])[1].text == TEXTS[1]
-    # Seven words and the end: the flags are read after steps 4 and 8, and then the tokens and scores.
-    assert driver.calls.count("cuMemcpyDtoHAsync") == 4 and driver.calls.count("cuMemcpyHtoDAsync") == 1
+    # Seven words and the end: the flags are read after steps 4 and 8, and then four results.
+    assert driver.calls.count("cuMemcpyDtoHAsync") == 6 and driver.calls.count("cuMemcpyHtoDAsync") == 1
     assert driver.calls.count("cuGraphLaunch") == 2 + 8 + 7 and "cuGraphInstantiate" not in driver.calls
     assert not driver.live
 

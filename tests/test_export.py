@@ -181,7 +181,7 @@ def test_random_weights_need_no_network_and_say_so(export, tmp_path, caplog, mon
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--model", "resnet"], "unknown model 'resnet'; choose from classify_resnet"),
+        (["--model", "resnet"], "unknown model 'resnet'; choose from blank_adaptive"),
         (["--checkpoint", "nowhere"], "not a checkpoint"),
         (["--target", "tpu"], "unknown target"),
         (["--calib", "photos"], "add --int8"),
