@@ -31,10 +31,8 @@ def manifest(requests: Requests, column: str, count: int) -> Iterator[Path]:
 
 def time_command(bundle: Path, rows: Path, skipped: int, *options: str) -> tuple[float, float]:
     """Seconds until `edge run` prints its first result, and results a second after the first `skipped`."""
-    command, start = (
-        [*EDGE, "run", str(bundle), f"--manifest={rows}", "--json", *options],
-        time.perf_counter(),
-    )
+    command = [*EDGE, "run", str(bundle), f"--manifest={rows}", "--json", *options]
+    start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
         assert run.stdout
         times = [time.perf_counter() for _ in run.stdout]

@@ -28,10 +28,8 @@ def main(bundle: str, data: str, count: str = "200") -> None:
             if manifest.task == "vqa":
                 expected = [oracle.answer(edge.runtime.read_image(source), text) for text in questions]
             else:
-                frames, asked = (
-                    ours.feed.media.read(source),
-                    ours.prompt.instruction.replace("$medium", "video"),
-                )
+                frames = ours.feed.media.read(source)
+                asked = ours.prompt.instruction.replace("$medium", "video")
                 expected = [oracle.chat(frames, asked, frames.seconds)]
             for result, text in zip(ours.answer(source, questions), expected, strict=True):
                 same.append(result.text == text)

@@ -68,21 +68,18 @@ def profile(pipeline: Pipeline[Any], requests: Requests, seconds: float, trace: 
 
 def describe(result: dict[str, Any]) -> str:
     rates, total = result["inputs_per_s"], sum(part["ms"] for part in result["parts"])
-    lines = ["{backend} backend, {feed} feed, batches of {batch}".format(**result), ""]
-    lines += [f"{'part':12}{'calls a batch':>14}{'ms an input':>13}{'of the model':>14}"]
-    lines += [f"{'decoding':12}{'':14}{1000 / rates['decoding']:13.3f}"]
-    for part in result["parts"]:
-        lines.append(f"{part['name']:12}{part['calls']:14.1f}{part['ms']:13.3f}{part['ms'] / total:14.0%}")
-    lines += [
-        "",
-        "inputs a second: {together:.1f}; decoding alone {decoding:.1f}; the model alone {model:.1f}".format(
-            **rates
-        ),
+    lines = [
+        "{backend} backend, {feed} feed, batches of {batch}\n".format(**result),
+        f"{'part':12}{'calls a batch':>14}{'ms an input':>13}{'of the model':>14}",
+        f"{'decoding':26}{1000 / rates['decoding']:13.3f}",
+        *(f"{p['name']:12}{p['calls']:14.1f}{p['ms']:13.3f}{p['ms'] / total:14.0%}" for p in result["parts"]),
+        "\n{together:.1f} inputs/s; decoding alone {decoding:.1f}; model alone {model:.1f}".format(**rates),
+        f"{result['limit']} limits the throughput",
+        f"open {result['trace']} at ui.perfetto.dev",
     ]
-    lines += [f"{result['limit']} limits the throughput", f"open {result['trace']} at ui.perfetto.dev"]
-    return "\n".join(
-        lines + [f"open {path} in Nsight Systems" for path in filter(None, [result.get("nsys")])]
-    )
+    if "nsys" in result:
+        lines.append(f"open {result['nsys']} in Nsight Systems")
+    return "\n".join(lines)
 
 
 def under_nsys(arguments: Sequence[str], trace: Path) -> dict[str, Any] | None:

@@ -116,10 +116,8 @@ class VqaPipeline(AskedPipeline[Answer]):
 
     def _ask(self, batch: Batch, regions: Tensor | None, questions: list[list[str]]) -> list[list[Answer]]:
         usable, faults = tokenized(batch, questions, lambda _, text: self.question_ids(text))
-        answers, todo = (
-            {place: self.result.failed(cause) for place, cause in faults.items()},
-            [*usable.items()],
-        )
+        answers = {place: self.result.failed(cause) for place, cause in faults.items()}
+        todo = [*usable.items()]
         for start in range(0, len(todo), self.backend.batch_size):
             places, ids = zip(*todo[start : start + self.backend.batch_size], strict=True)
             owner = np.array([row for row, _ in places], np.int32)

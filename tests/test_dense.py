@@ -43,10 +43,8 @@ def error(found, expected):
     normed=st.booleans(),
 )
 def test_outlying_channels_cost_little(seed, target, work, normed):
-    module, x = (
-        nn.Sequential(dense := layer(seed, norm=nn.LayerNorm(64) if normed else None)),
-        torch.randn(24, 40, 64),
-    )
+    module = nn.Sequential(dense := layer(seed, norm=nn.LayerNorm(64) if normed else None))
+    x = torch.randn(24, 40, 64)
     gains, offsets = torch.ones(64), torch.zeros(64)
     gains[3], offsets[5] = 60, 200
     dense.weight /= gains

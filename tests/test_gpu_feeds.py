@@ -102,10 +102,8 @@ def test_the_kernel_resizes_as_pillow_does(emulated_library, height, width, size
     picture = np.random.default_rng(height).integers(64, 192, (height, width + 2, 3), np.uint8)[
         ::-1, 2:, ::-1
     ]
-    out, view = (
-        np.zeros((size, size, 3), np.uint8),
-        View(picture.ctypes.data, picture.shape, picture.strides, "uint8"),
-    )
+    out = np.zeros((size, size, 3), np.uint8)
+    view = View(picture.ctypes.data, picture.shape, picture.strides, "uint8")
     emulated_library.resize([view], [out.ctypes.data], size, filter, 0)
     assert np.abs(out.astype(int) - model_pixels(picture, size, filter)).max() <= 1
 

@@ -42,10 +42,8 @@ def test_blip_answers_as_transformers_does(blip_folder):
 
 @pytest.mark.parametrize("seconds", [None, 0.4, 77.0, 7300.0])
 def test_smolvlm_writes_as_transformers_does(smol_folder, seconds):
-    oracle, pixels = (
-        Oracle(smol_folder),
-        SMALL[0] if seconds is None else Timed.of(np.stack(SMALL[:3]), seconds),
-    )
+    oracle = Oracle(smol_folder)
+    pixels = SMALL[0] if seconds is None else Timed.of(np.stack(SMALL[:3]), seconds)
     instruction = f"Give a one-sentence caption for the provided {'image' if seconds is None else 'video'}."
     with pipeline_of("video_smolvlm", smol_folder, frames="3", max_tokens="12") as chat:
         found = [result.text for result in (chat.caption(pixels), *chat.answer(pixels, QUESTIONS))]

@@ -203,10 +203,8 @@ def test_the_cuda_backend_compiles_each_stage_whole(request, name, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
     torch._dynamo.reset()
     for key, stage in lower_stages(saved.model, target_of(bundle.manifest, "gpu"), saved.plan).items():
-        module, specs = (
-            use_dense_kernels(copy.deepcopy(stage.module)),
-            bundle.variant("gpu").stages[key].inputs,
-        )
+        module = use_dense_kernels(copy.deepcopy(stage.module))
+        specs = bundle.variant("gpu").stages[key].inputs
         compiled = CompiledStage(module.to(device), 8, specs.values())
         for rows in (2, 3):
             inputs = list(stage.example(rows).values())

@@ -27,6 +27,15 @@ def plain_search(decoder, context, beams, length):
     return best[0]
 
 
+@torch.no_grad()
+def attention_along(decoder, context, tokens):
+    """What the decoder has summed when it has written these tokens."""
+    states = []
+    with decoder.register_forward_hook(lambda *call: states.append(call[2][1])):
+        decoder.teacher_forced(context, torch.tensor([tokens]))
+    return states[-1]["attention"][0, 0].numpy()
+
+
 def restless_decoder(seed, words, **settings):
     """Its weights are large, so that the order of its beams keeps changing."""
     torch.manual_seed(seed)
@@ -50,14 +59,13 @@ def test_it_equals_a_plain_search(seed, beams, length, words, attention, deliber
     decoder, context = restless_decoder(seed, words, attention=attention, deliberate=deliberate)
     backend = ReferenceBackend({"step": step_stage(decoder, beams, length)}, 3)
     backend.device = 0 if on_gpu else None  # There it runs on past the end, between looks at the flags.
-    tokens, scores, _ = search(backend, {name: value.numpy() for name, value in context.items()})
+    tokens, scores, looks = search(backend, {name: value.numpy() for name, value in context.items()})
     for row in range(3):
-        expected, score = plain_search(
-            decoder, {k: v[row : row + 1] for k, v in context.items()}, beams, length
-        )
-        assert tokens[row, : len(expected)].tolist() == expected and scores[row] == pytest.approx(
-            score, abs=1e-3
-        )
+        own = {name: value[row : row + 1] for name, value in context.items()}
+        expected, score = plain_search(decoder, own, beams, length)
+        assert tokens[row, : len(expected)].tolist() == expected
+        assert scores[row] == pytest.approx(score, abs=1e-3)
+        assert looks[row] == pytest.approx(attention_along(decoder, own, expected), abs=1e-3)
 
 
 def test_beams_change_places_in_these_searches():

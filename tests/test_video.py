@@ -99,10 +99,8 @@ def test_phone_video_is_upright(tmp_path, degrees, mirrored):
 @pytest.mark.parametrize("levels", ["MPEG", "JPEG"])
 @pytest.mark.parametrize("pixels", ["yuv420p", "yuv420p10le"])
 def test_colours_are_right_at_odd_sizes(tmp_path, matrix, levels, pixels):
-    flat, colour = (
-        np.full((45, 67, 3), (20, 200, 90), np.uint8),
-        {"dst_colorspace": matrix, "dst_color_range": levels},
-    )
+    flat = np.full((45, 67, 3), (20, 200, 90), np.uint8)
+    colour = {"dst_colorspace": matrix, "dst_color_range": levels}
     path = write_video(tmp_path / "a.mkv", [flat], "ffv1", pixels=pixels, colour=colour)
     assert read_video(path).shape == (8, 45, 67, 3) and np.abs(read_video(path) - flat.astype(int)).max() <= 3
 

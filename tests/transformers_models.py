@@ -27,14 +27,10 @@ def _enliven(model, seed):
 def save_blip(folder, seed=0, **saving):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *WORDS]
     tokenizer = Tokenizer(models.WordPiece({word: i for i, word in enumerate(words)}, unk_token="[UNK]"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = (
-        normalizers.BertNormalizer(),
-        pre_tokenizers.BertPreTokenizer(),
-    )
-    tokenizer.post_processor, tokenizer.decoder = (
-        processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2)),
-        decoders.WordPiece(),
-    )
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.decoder = decoders.WordPiece()
     tokenizer.add_special_tokens(words[:4])
     text = {
         "vocab_size": len(words) + 2,
@@ -58,10 +54,8 @@ def save_blip(folder, seed=0, **saving):
 def save_smolvlm(folder, seed=0):
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     corpus = [
         "User: You are provided the following series of two three frames from a [H:MM:SS] video Frame from"
     ]
@@ -116,10 +110,8 @@ class Oracle:
             about = VideoMetadata(
                 len(pixels), 1000, duration=seconds, frames_indices=(1000 * times).astype(int).tolist()
             )
-            given, mark = (
-                {"videos": [np.asarray(pixels)], "video_metadata": [about], "do_resize": False},
-                " <video>",
-            )
+            given = {"videos": [np.asarray(pixels)], "video_metadata": [about], "do_resize": False}
+            mark = " <video>"
         prompt = f"<|im_start|>User:{mark}{question}<end_of_utterance>\nAssistant:"
         inputs = self.processor(text=prompt, return_tensors="pt", **given)
         written = self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, use_cache=True)

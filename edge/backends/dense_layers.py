@@ -34,11 +34,9 @@ class KernelProduct(nn.Module):
             levels = rows.to(self.dtype)
         else:
             levels = (rows / self.scale).round().clamp(-128, 127).to(torch.int8)
-        pixels, filters, scale = (
-            levels[:, None, None],
-            self.weight[:, None, None],
-            self.scale * self.weight_scale,
-        )
+        pixels = levels[:, None, None]
+        filters = self.weight[:, None, None]
+        scale = self.scale * self.weight_scale
         return fused_conv(pixels, filters, scale, bias, None, 1.0, 1, 0, 1, False, self.dtype).flatten(1)
 
 

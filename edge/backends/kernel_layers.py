@@ -86,10 +86,8 @@ class _Fold(nn.Module):
         return self._blocks(pad(weight, (0, 0, 0, right, 0, below)))
 
     def forward(self, x: Tensor) -> Tensor:
-        below, right = (
-            self._far_margin(x.shape[1], self.kernel[0]),
-            self._far_margin(x.shape[2], self.kernel[1]),
-        )
+        below = self._far_margin(x.shape[1], self.kernel[0])
+        right = self._far_margin(x.shape[2], self.kernel[1])
         return self._blocks(pad(x, (0, 0, self.padding, right, self.padding, below)))
 
     def _far_margin(self, length: int, kernel: int) -> int:

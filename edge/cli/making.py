@@ -149,10 +149,8 @@ def train(
         for path in labelled or []:
             path.stat()
         teaching = Teacher(teacher, questions, questions_each, device)
-        data, record = (
-            [teaching.label(cls.task, settings.media, data), *(labelled or [])],
-            teaching.describe(),
-        )
+        data = [teaching.label(cls.task, settings.media, data), *(labelled or [])]
+        record = teaching.describe()
     trainer = kind(data, settings, out)
     schedule = trainer.schedule().changed(epochs, batch_size, learning_rate, seed)
     trainer.train(trainer.new_model(cls, seed).to(torch_device(device)), schedule, budget, record)

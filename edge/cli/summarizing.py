@@ -83,11 +83,12 @@ def _captioned(
     if not (source.is_dir() or source.is_file()):
         raise EdgeError(f"{source} is neither a folder nor a video file")
     with runtime.load(bundle, **options) as captioner:
+        results: Iterator[tuple[str, Any]]
         if source.is_dir():
             names, files = tee(files_in(source, captioner.feed.media.suffixes))
             results = zip(names, captioner.caption(files), strict=True)
         else:
-            results = ((str(source), caption) for caption in captioner.watch(source, every))  # type: ignore[assignment]
+            results = ((str(source), caption) for caption in captioner.watch(source, every))
         seen = 0
         for seen, (name, caption) in enumerate(results, 1):
             if caption.error:

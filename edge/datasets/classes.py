@@ -13,11 +13,9 @@ from edge.runtime.media import Images
 
 log = logging.getLogger(__name__)
 
-_TRAIN, _VAL, _TEST = (
-    ("train", "images_background"),
-    ("val", "valid", "validation"),
-    ("test", "images_evaluation"),
-)
+_TRAIN = ("train", "images_background")
+_VAL = ("val", "valid", "validation")
+_TEST = ("test", "images_evaluation")
 _SPLITS = {"train": _TRAIN, "val": _VAL + _TEST, "test": _TEST + _VAL}
 _IMAGENET_MAP = "val_map.txt"
 

@@ -94,10 +94,8 @@ def _common_subsequence(first: Words, second: Words) -> int:
         diagonal = 0
         for place, other in enumerate(second, 1):
             above = lengths[place]
-            lengths[place], diagonal = (
-                diagonal + 1 if word == other else max(above, lengths[place - 1]),
-                above,
-            )
+            lengths[place] = diagonal + 1 if word == other else max(above, lengths[place - 1])
+            diagonal = above
     return lengths[-1]
 
 

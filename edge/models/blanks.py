@@ -70,7 +70,8 @@ class Reader(nn.Module):
         outputs, cells = list[Tensor](), list[Tensor]()
         for step in gates.unbind(2):
             hidden, cell = lstm(step + hidden @ self.from_state, cell)
-            outputs, cells = [*outputs, hidden], [*cells, cell]
+            outputs.append(hidden)
+            cells.append(cell)
         words, memory = (torch.cat([*_both_ways(*torch.stack(x, 2))], 2) for x in (outputs, cells))
         sentinels = self.fifth(torch.cat([embedded.to(words.dtype), words], 2)).sigmoid() * memory.tanh()
         return Sentence(words, sentinels, present, tokens == _BLANK_ID)

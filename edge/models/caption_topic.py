@@ -82,10 +82,8 @@ class CaptionTopic(CaptionNic):
         names = vocabulary.labels or [f"topic {number}" for number in range(settings.topics)]
         super().__init__(settings, replace(vocabulary, labels=names))
         words = vocabulary.tokenizer.get_vocab_size()
-        self.prefill, self.decoder = (
-            TopicPrefill(self.encoder.channels, settings),
-            TopicDecoder(settings, words),
-        )
+        self.prefill = TopicPrefill(self.encoder.channels, settings)
+        self.decoder = TopicDecoder(settings, words)
         self.register_buffer("topic_words", torch.zeros(words, settings.topics))
 
     @torch.no_grad()

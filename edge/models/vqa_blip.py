@@ -88,10 +88,8 @@ class Writer(Decoder):
 
     def forward(self, token: Tensor, visible: Tensor, given: Tensors) -> tuple[Tensor, Tensors]:
         x = self.embed(token, visible[:, 0].int().sum(2))
-        pasts, memories = (
-            [[pair] for pair in pairs(given, "said", self.layers)],
-            pairs(given, "asked", self.layers),
-        )
+        pasts = [[pair] for pair in pairs(given, "said", self.layers)]
+        memories = pairs(given, "asked", self.layers)
         asked = hiding(given["present"][:, None, None] > 0, x)
         x, made = self.tower(x, hiding(seen_by_beams(visible), x), pasts, memories, asked)
         return x, dict(zip(self.caches, made, strict=True))

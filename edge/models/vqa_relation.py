@@ -174,16 +174,12 @@ class VqaRelation(VqaModel):
             return {"state": torch.zeros(rows, settings.width), "tokens": tokens}
 
         def features(rows: int) -> dict[str, Tensor]:
-            state, regions = (
-                noise(rows, settings.width).tanh() / 2,
-                noise(rows, *settings.region_shape),
-            )
+            state = noise(rows, settings.width).tanh() / 2
+            regions = noise(rows, *settings.region_shape)
             return {"state": state, "regions": regions, "owner": torch.arange(rows, dtype=torch.int32)}
 
-        encode, outputs = (
-            self.encode_stage(self.encoder, "regions"),
-            ("index", "score", "logits", "attention"),
-        )
+        encode = self.encode_stage(self.encoder, "regions")
+        outputs = ("index", "score", "logits", "attention")
         return {
             "encode": replace(encode, unordered=("regions",) * isinstance(self.encoder, DetectionEncoder)),
             "read": Stage(self.reader, words, ("next_state",)),

@@ -26,10 +26,8 @@ class Repair:
     """A model with no readout gets a new head instead, which does as well without any of this."""
 
     def __init__(self, model: Model, pixels: Tensor) -> None:
-        self._model, self._pixels = (
-            model,
-            pixels[: max(_READOUT_IMAGES // model.settings.preprocessing.images, 1)],
-        )
+        self._model = model
+        self._pixels = pixels[: max(_READOUT_IMAGES // model.settings.preprocessing.images, 1)]
         if (layer := model.readout) is not None:
             frames = pixels.flatten(0, -4)
             self._images = frames[:: max(len(frames) // _MOMENT_IMAGES, 1)][:_MOMENT_IMAGES]

@@ -72,10 +72,8 @@ class Chat(BaseModel):
 
     def reply(self, model: str, result: Result) -> Response:
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        message, reason = (
-            {"role": "assistant", "content": result.text},
-            "length" if result.truncated else "stop",
-        )
+        message = {"role": "assistant", "content": result.text}
+        reason = "length" if result.truncated else "stop"
         if not self.stream:
             choice = {"index": 0, "message": message, "finish_reason": reason}
             return JSONResponse({**head, "object": "chat.completion", "choices": [choice]})

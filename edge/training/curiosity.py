@@ -53,10 +53,8 @@ class Curiosity:
     def follow_up(self, answers: Sequence[str], seed: str) -> list[str]:
         if self.whole:
             return []
-        draw, seen = (
-            random.Random(seed),
-            Counter(w for text in answers for w in _words(text) if w in self._rarity),
-        )
+        draw = random.Random(seed)
+        seen = Counter(w for text in answers for w in _words(text) if w in self._rarity)
         subjects = sorted(seen)
         weights = [seen[word] * len(self._about[word]) ** 0.5 for word in subjects]
 

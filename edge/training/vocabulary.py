@@ -64,10 +64,8 @@ def _tokenizer(
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase(), *more])
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rf"\p{{Han}}|{word}"), "removed", invert=True)
     split, clean = tokenizer.pre_tokenizer.pre_tokenize_str, tokenizer.normalizer.normalize_str
-    counts, least = (
-        Counter(piece for text in texts for piece, _ in split(clean(text))),
-        _least_count(len(texts)),
-    )
+    counts = Counter(piece for text in texts for piece, _ in split(clean(text)))
+    least = _least_count(len(texts))
     known = dict.fromkeys([*special, *(piece for piece, n in counts.most_common(MAX_WORDS) if n >= least)])
     tokenizer.model = models.WordLevel({piece: index for index, piece in enumerate(known)}, unk_token="<unk>")
     return tokenizer

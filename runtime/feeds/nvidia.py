@@ -43,8 +43,12 @@ class ResizingFeed(DeviceFeed):
         super().__init__(media, batch_size, device)
 
     def hold(self, source: Any) -> Any:
-        picture = rgb_view(source) if isinstance(self.media, Images) else None
-        if not picture or not self._gpu.can_read(picture.pointer):
+        try:
+            picture = rgb_view(source) if isinstance(self.media, Images) else None
+            picture = picture if picture and self._gpu.can_read(picture.pointer) else None
+        except (EdgeError, RuntimeError, TypeError):  # The host's reader says what is wrong with it.
+            picture = None
+        if not picture:
             return super().hold(source)
         with self._gpu.current():
             with CAPTURE_LOCK:
@@ -159,10 +163,8 @@ class NvidiaClipFeed(ResizingFeed):
                 decoder.reconfigure_decoder(data)
             distinct, order = np.unique(numbers, return_inverse=True)
             frames = decoder.get_batch_frames_by_index(distinct.tolist())
-            views, size = (
-                _views([frame.cuda()[0] for frame in frames], len(distinct)),
-                math.prod(self.media.shape[1:]),
-            )
+            views = _views([frame.cuda()[0] for frame in frames], len(distinct))
+            size = math.prod(self.media.shape[1:])
             self._resize([views[index] for index in order], [row + n * size for n in range(len(order))])
             self._decoders[threading.get_ident()] = decoder
 
