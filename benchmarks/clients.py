@@ -29,16 +29,17 @@ def manifest(requests: Requests, column: str, count: int) -> Iterator[Path]:
         yield path
 
 
-def time_command(bundle: Path, rows: Path, skipped: int, *options: str) -> tuple[float, float]:
-    """Seconds until `edge run` prints its first result, and results a second after the first `skipped`."""
+def time_command(bundle: Path, rows: Path, *options: str) -> tuple[float, float]:
+    """Seconds until `edge run` prints its first result, and results a second once its bundle is loaded."""
     command = [*EDGE, "run", str(bundle), f"--manifest={rows}", "--json", *options]
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
         assert run.stdout
-        times = [time.perf_counter() for _ in run.stdout]
+        loaded = next(time.perf_counter() for line in run.stdout if line.endswith(b" feed\n"))
+        times = [time.perf_counter() for line in run.stdout if line.startswith(b"{")]
     if run.returncode:
         raise RuntimeError(f"{' '.join(command)} failed")
-    return times[0] - start, (len(times) - skipped) / (times[-1] - times[skipped - 1])
+    return times[0] - start, len(times) / (times[-1] - loaded)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ _CLIENTS, _ROUNDS = 64, 3
 def server(bundle: Path, requests: clients.Requests, count: int) -> None:
     with clients.server(bundle) as (port, _), clients.manifest(requests, "image", count) as rows:
         for _ in range(_ROUNDS):
-            direct = clients.time_command(bundle, rows, 32)[1]
+            direct = clients.time_command(bundle, rows)[1]
             served = clients.rate(clients.time_server(port, requests, count, _CLIENTS))
             print(f"edge run {direct:.1f}/s, {_CLIENTS} clients {served:.1f}/s: {served / direct:.0%}")
         with edge.load(bundle) as vqa:

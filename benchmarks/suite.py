@@ -93,7 +93,7 @@ def measure(case: Case, backend: str, batch: int, options: argparse.Namespace) -
     requests = load_workload(data, options.work, task_named(manifest.task), media).requests
     flags = f"--backend={backend}", f"--batch-size={batch}"
     with clients.manifest(requests, media.column, batch + count) as rows:
-        result["first_s"], result["cli"] = clients.time_command(ours, rows, batch, *flags)
+        result["first_s"], result["cli"] = clients.time_command(ours, rows, *flags)
     with clients.server(ours, *flags, f"--max-queue={4 * batch}") as (port, _):
         clients.time_server(port, requests, batch, batch)
         result["server"] = clients.rate(
