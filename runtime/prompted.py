@@ -7,6 +7,7 @@ step(...)                                one token of beam search, repeated by t
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -74,9 +75,11 @@ class PromptedPipeline(AskedPipeline[Any], Captioner):
         """For each call of `prefill`, its pictures and its prompts. None fills a group that is short."""
         order = [sorted(range(len(each)), key=[*map(len, each)].__getitem__) for each in prompts]
         if self.backend.device is None:
+            # Padding changes the rounding, which INT8 can turn into other words. So lengths are not mixed.
             for row, columns in enumerate(order):
-                parts = np.array_split(columns, -(-len(columns) // _PROMPTS_ON_A_CPU)) if columns else []
-                yield from ((slice(row, row + 1), [(row, c) for c in part.tolist()]) for part in parts)
+                for _, equal in groupby(columns, [*map(len, prompts[row])].__getitem__):
+                    while part := [(row, column) for column in islice(equal, _PROMPTS_ON_A_CPU)]:
+                        yield slice(row, row + 1), part
             return
         # The backend pads both numbers of rows to powers of two, which must leave the groups as they are.
         size, most = self.backend.batch_size, max(1, *map(len, prompts))

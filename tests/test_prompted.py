@@ -18,7 +18,7 @@ from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages, target_of
 from edge.runtime.bundle import Bundle
 from edge.runtime.caption import Caption
-from edge.runtime.prompts import FIRST_PICTURE
+from edge.runtime.prompts import FIRST_PICTURE, PADDING
 from tests.conftest import HAS_GPU, export, open_on, picture
 from tests.transformers_models import QUESTIONS
 from tests.videos import write_video
@@ -78,6 +78,19 @@ def test_each_answer_equals_its_solo_run(vqa, photos):
     assert [*map(len, together)] == counts and len({a.text for each in together for a in each}) > 2
     solo = [vqa.answer(photo, question) for photo, questions in requests for question in questions]
     assert_alike([answer for each in together for answer in each], solo, 0.9)
+
+
+def test_only_a_gpu_pads_prompts(vqa, photos, monkeypatch):
+    run, padded = vqa.backend.run, []
+
+    def watched(stage, inputs):
+        if stage == "prefill":
+            padded.append((inputs["tokens"] == PADDING).any())
+        return run(stage, inputs)
+
+    monkeypatch.setattr(vqa.backend, "run", watched)
+    vqa.answer(photos[0], QUESTIONS)
+    assert any(padded) == (vqa.backend.device is not None)
 
 
 def test_quantized_answers_are_near_the_float_models(vqa, blip, photos):
