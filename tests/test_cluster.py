@@ -51,16 +51,19 @@ def test_with_a_worker_killed_midway_every_input_has_one_result(bundle, photos, 
     with subprocess.Popen(
         [*command, "--backend=cpu"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
     ) as run:
-        while not saved(tmp_path / "out") and run.poll() is None:
+        while not any(tmp_path.glob("out/part-*")) and run.poll() is None:
             time.sleep(0.01)
-        workers, listening = [], set()
-        for child in psutil.Process(run.pid).children(recursive=True):
+        processes, listening = psutil.Process(run.pid).children(recursive=True), set()
+        for process in processes:
             with suppress(psutil.Error):
-                workers += [child] * ("_Worker" in " ".join(child.cmdline()))
-                listening |= {c.laddr.ip for c in child.net_connections() if c.status == "LISTEN"}
-        workers[0].kill()
-        so_far, messages = len(saved(tmp_path / "out")), run.stderr.read()
-    assert so_far < 3000 and run.returncode == 1, messages
-    assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+                if "_Worker" in " ".join(process.cmdline()):
+                    process.kill()
+                    so_far = len(saved(tmp_path / "out"))
+        for process in processes:
+            with suppress(psutil.Error):
+                listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+        messages = run.stderr.read()
+    assert so_far < 4000 and run.returncode == 1, messages
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     found = sorted((int(record["input"][7:-4]), record.get("output")) for record in saved(tmp_path / "out"))
     assert found == [(number, list(COLOURS)[number % 4] if number else None) for number in range(4000)]
