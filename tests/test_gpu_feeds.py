@@ -168,6 +168,10 @@ def test_a_gpu_array_stays_on_the_gpu_and_its_memory_is_used_again(decoders, dri
             yield OnDevice(frame)
 
     with edge.load(bundle, backend="tensorrt", feed="nvidia", batch_size=2, kernels=False) as vqa:
+        # How much is in use at once depends on the threads' timing. This is enough for two passes, not three.
+        rows = [vqa.feed.hold(OnDevice(frame)) for _ in range(8)]
+        batches = [vqa.feed.submit(rows[:2])() for _ in range(4)]
+        del rows, batches
         for _ in range(3):
             driver.calls.clear()
             assert [answer.text for answer in vqa.answer(camera(), "What colour is it?")] == [*COLOURS]
