@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from edge.datasets.caption_sets import find_set
+from edge.datasets.caption_sets import set_files
 from edge.datasets.captions import read_captions
 from edge.datasets.examples import Example, data_file, row_examples
 from edge.datasets.files import locate
-from edge.datasets.rows import NoHeaderError, Row, read_lines, read_rows
+from edge.datasets.rows import NoHeaderError, Row, first_columns, read_lines
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
 from edge.runtime.text import WORD
@@ -23,7 +23,7 @@ _TO_TRAIN_ON = 3
 
 
 def read_blanks(path: Path, split: str, media: Media, labelled: bool = True) -> list[Example]:
-    if not find_set(path):
+    if not set_files(path):
         file = data_file(path, split)
         if any(map(_LSMDC.match, islice(read_lines(file), 5))):
             return _lsmdc(file, media)
@@ -38,7 +38,7 @@ def read_blanks(path: Path, split: str, media: Media, labelled: bool = True) -> 
 
 def _holds_captions(file: Path) -> bool:
     try:
-        columns = {name for row in islice(read_rows(file), 1) for name in row.cells}
+        columns = first_columns(file)
     except NoHeaderError:
         return True
     return "question" not in columns and bool(columns & {"caption", "videoid"})

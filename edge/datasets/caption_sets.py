@@ -34,18 +34,25 @@ class CaptionSet:
             self.splits[_SPLIT_NAMES.get(split, split)][str(key)] = texts
 
 
+def set_files(path: Path) -> list[Path]:
+    """The files of the set that `path` is a file of, or the folder of. None of them is opened."""
+    if not path.is_dir():
+        return [path] if path.match(_FLICKR) or path.suffix.lower() == ".json" else []
+    for pattern in (_FLICKR, f"*/{_FLICKR}", *_LAYOUTS):
+        if files := sorted(file for file in path.glob(pattern) if not file.name.startswith(".")):
+            return files
+    return []
+
+
 def find_set(path: Path) -> CaptionSet | None:
-    """The set that `path` is a file of, or the folder of."""
-    if path.is_dir():
-        for pattern in (_FLICKR, f"*/{_FLICKR}", *_LAYOUTS):
-            if files := sorted(file for file in path.glob(pattern) if not file.name.startswith(".")):
-                return _flickr(files[0], path) if _FLICKR in pattern else _json_set(files, path)
+    if not (files := set_files(path)):
         return None
-    nested = path.parent.name.lower() in ("annotations", "flickr8k_text")
-    folder = path.resolve().parents[1] if nested else path.parent
-    if path.match(_FLICKR):
-        return _flickr(path, folder)
-    return _json_set([path], folder) if path.suffix.lower() == ".json" else None
+    if path.is_dir():
+        folder = path
+    else:
+        nested = path.parent.name.lower() in ("annotations", "flickr8k_text")
+        folder = path.resolve().parents[1] if nested else path.parent
+    return _flickr(files[0], folder) if files[0].match(_FLICKR) else _json_set(files, folder)
 
 
 def grouped(pairs: Iterable[tuple[object, str]]) -> Captions:

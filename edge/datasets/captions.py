@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from edge.datasets.caption_sets import Captions, CaptionSet, find_set, grouped
 from edge.datasets.examples import Example, by_source, data_file, row_examples
 from edge.datasets.files import locate
-from edge.datasets.rows import NoHeaderError, read_lines, read_rows
+from edge.datasets.rows import NoHeaderError, first_columns, read_lines, read_rows
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
 
@@ -59,7 +58,7 @@ def read_references(path: Path) -> Captions:
 def _msvd(file: Path) -> Captions | None:
     """MSVD's text or CSV. None for a ROWS file."""
     try:
-        if not any("videoid" in row.cells for row in islice(read_rows(file), 1)):
+        if "videoid" not in first_columns(file):
             return None
         captions = grouped(_msvd_table(file))
     except NoHeaderError:

@@ -68,6 +68,11 @@ def read_rows(path: Path, media: Media | None = None) -> Iterator[Row]:
         yield row
 
 
+def first_columns(path: Path) -> set[str]:
+    """Those of the first row, if there is one."""
+    return {name for row in islice(read_rows(path), 1) for name in row.cells}
+
+
 def read_lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:

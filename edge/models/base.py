@@ -135,9 +135,6 @@ class Model(nn.Module, ABC):
                 return module
         raise EdgeError("this model takes precomputed features, so it has no backbone")
 
-    def centre_on(self, features: Tensor) -> None:
-        """Before training, sets what is quicker measured than learnt from the encoder's outputs."""
-
     @property
     def readout(self) -> nn.Linear | nn.Conv2d | None:
         """The first linear layer after the backbone, if pruning should refit it to the changed features."""

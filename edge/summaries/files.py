@@ -4,10 +4,10 @@ import html
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 
-from edge.datasets.rows import JSON_LINES, NoHeaderError, read_lines, read_rows
+from edge.datasets.rows import JSON_LINES, NoHeaderError, first_columns, read_lines, read_rows
 from edge.runtime.errors import EdgeError
 
 _TIME = r"(?:(\d+):)?(\d\d):(\d\d)[.,](\d{3})"
@@ -27,7 +27,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
     if path.suffix.lower() in (".vtt", ".srt"):
         return _subtitles(path)
     try:
-        columns = {name for row in islice(read_rows(path), 1) for name in row.cells}
+        columns = first_columns(path)
     except NoHeaderError:
         columns = set()
     if path.suffix.lower() in (*JSON_LINES, ".json") or "caption" in columns:

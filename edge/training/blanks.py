@@ -1,6 +1,5 @@
 """Trains a model that fills blanks, as a question answerer is trained."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,15 +12,12 @@ from edge.training.trainer import hold_out
 from edge.training.vocabulary import blank_vocabulary
 from edge.training.vqa import VqaTrainer
 
-_BATCH, _LEAST_UPDATES = 256, 300
-
 
 class BlankTrainer(VqaTrainer):
     question_ids = staticmethod(sentence_ids)
 
     def schedule(self) -> Schedule:
-        """Four epochs, or enough more that a small set gets its updates."""
-        return Schedule(max(4, _LEAST_UPDATES // math.ceil(len(self.training) / _BATCH)), _BATCH, 4e-3)
+        return Schedule.for_set(len(self.training), epochs=4, batch_size=256, learning_rate=4e-3)
 
     def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
         examples = [example for path in paths for example in read_blanks(path, "train", self.settings.media)]

@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 Texts = dict[Path, list[list[int]]]
 """By input, the tokens of each of its captions."""
 
-_BATCH, _LEAST_UPDATES = 128, 300
 _SCORING_BATCH, _SAMPLED, _MOST_HELD_OUT = 50, 2000, 512
 _JOINT_IMAGES, _JOINT_SLOWER, _JOINT_SHORTER = 16, 30, 4
 
@@ -41,9 +40,8 @@ class CaptionTrainer(Trainer):
     settings: CaptionSettings
 
     def schedule(self) -> Schedule:
-        """The model's own epochs, or enough more that a small set gets its updates."""
-        batches = math.ceil(sum(len(example.answers) for example in self.training) / _BATCH)
-        return Schedule(max(self.settings.epochs, _LEAST_UPDATES // batches), _BATCH, learning_rate=3e-3)
+        captions = sum(len(example.answers) for example in self.training)
+        return Schedule.for_set(captions, self.settings.epochs, batch_size=128, learning_rate=3e-3)
 
     def _read(self, paths: Sequence[Path]) -> tuple[list[Example], list[Example]]:
         media = self.settings.media

@@ -17,6 +17,8 @@ from edge.runtime.folders import write_file
 
 log = logging.getLogger(__name__)
 
+_LEAST_UPDATES = 300
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -28,6 +30,11 @@ class Schedule:
     def __post_init__(self) -> None:
         if not (self.epochs >= 1 and self.batch_size >= 1 and self.learning_rate > 0):
             raise EdgeError("the epochs, the batch size and the learning rate must be positive")
+
+    @classmethod
+    def for_set(cls, examples: int, epochs: int, batch_size: int, learning_rate: float) -> "Schedule":
+        """With those epochs, or enough more that a small set gets its updates."""
+        return cls(max(epochs, _LEAST_UPDATES // math.ceil(examples / batch_size)), batch_size, learning_rate)
 
     def changed(self, *values: Any) -> "Schedule":
         """With each field in turn replaced, unless its value is None."""

@@ -14,6 +14,7 @@ from edge.datasets.examples import Example, by_source
 from edge.datasets.questions import read_questions
 from edge.metrics.vqa import accuracy, normalize, score
 from edge.models.base import Vocabulary, VqaModel
+from edge.models.layers import PooledModel
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.text import pad, token_ids
 from edge.training.borrowing import CANDIDATES, borrow_photos
@@ -54,7 +55,7 @@ class VqaTrainer(Trainer):
         training, held_out = (
             _Questions(model, side, features, self.question_ids) for side in (self.training, self.held_out)
         )
-        if fresh and features.rows:
+        if fresh and features.rows and isinstance(model, PooledModel):
             model.centre_on(features.take(torch.tensor([*features.rows.values()][:_SAMPLED])))
         resume = self._resume_file(features.key, model.settings, schedule)
         fit(model, schedule, _Epochs(training, schedule.batch_size), training.loss, held_out.describe, resume)
