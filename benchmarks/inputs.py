@@ -11,8 +11,8 @@ from PIL import Image
 
 from edge.datasets.files import files_in
 from edge.datasets.questions import STOCK_QUESTIONS
-from edge.runtime.images import read_image
 from edge.runtime.media import Images
+from edge.runtime.media.images import read_image
 
 
 def _enlarged(file: str, width: int, height: int, grain: float) -> np.ndarray:

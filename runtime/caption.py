@@ -20,8 +20,8 @@ from edge.runtime.backends.contract import Backend, Tensor
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.feeds.host import Batch
 from edge.runtime.media import Clips
+from edge.runtime.media.sources import ENCODED, public_name
 from edge.runtime.pipeline import NOT_FINITE, Focus, Kind, Pipeline, Result, UnaskedPipeline
-from edge.runtime.sources import ENCODED, public_name
 
 MIN_SECONDS = 0.1
 END = "<end>"
@@ -96,7 +96,7 @@ class Captioner(Pipeline[Caption]):
         return self._watch(source, every, clips)
 
     def _watch(self, source: Any, every: float, clips: Clips) -> Generator[Caption]:
-        from edge.runtime.video.ahead import window_batches
+        from edge.runtime.media.video.ahead import window_batches
 
         try:
             with closing(window_batches(source, every, clips, self.backend.batch_size)) as batches:

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from edge.runtime.backends.contract import Backend, Tensor
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.feeds.host import Batch, HostFeed
-from edge.runtime.sources import public_name
+from edge.runtime.media.sources import public_name
 
 Item = TypeVar("Item")
 Self = TypeVar("Self", bound="Pipeline[Any]")

@@ -20,7 +20,7 @@ from edge.export.rules import violations
 from edge.models.checkpoint import load_checkpoint
 from edge.models.lowering import lower_stages, run_stage
 from edge.runtime.backends.cpu import open_session
-from edge.runtime.images import model_pixels
+from edge.runtime.media.images import model_pixels
 from edge.runtime.probe import relative_error
 from tests.conftest import HAS_GPU, TINY
 

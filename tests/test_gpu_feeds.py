@@ -18,8 +18,8 @@ from edge.cpp_ext.library import View
 from edge.runtime import read_image
 from edge.runtime.feeds import open_feed
 from edge.runtime.feeds.plain import BT709, plain_jpeg, small_clip
-from edge.runtime.images import model_pixels
 from edge.runtime.media import Clips, Images
+from edge.runtime.media.images import model_pixels
 from tests.conftest import COLOURS, HAS_GPU
 from tests.test_images import SCENE, TO_STORED, decode, distance, encoded, oriented
 from tests.videos import numbered, numbers_in, write_video

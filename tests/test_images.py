@@ -15,8 +15,8 @@ from PIL import Image
 from edge import InputError
 from edge.runtime import read_image
 from edge.runtime.feeds import open_feed
-from edge.runtime.images import model_pixels
 from edge.runtime.media import Images
+from edge.runtime.media.images import model_pixels
 
 _CLOUDS = Image.fromarray(np.random.default_rng(0).integers(30, 226, (6, 8, 3), np.uint8))
 SCENE = np.array(_CLOUDS.resize((160, 120), Image.Resampling.BICUBIC))

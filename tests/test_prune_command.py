@@ -118,7 +118,7 @@ def test_a_published_head_is_exported_as_it_is(cli, model_options, photos, tmp_p
     import torch
 
     from edge.models.backbone import Backbone
-    from edge.runtime.images import model_pixels
+    from edge.runtime.media.images import model_pixels
 
     assert "--calib" in cli("export", *model_options, "--int8", "--out", tmp_path / "a").err
     assert cli("export", *model_options, "--target", "cpu", "--out", tmp_path / "a").status == 0

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from edge import InputError
 from edge.runtime import read_video
 from edge.runtime.feeds import open_feed
-from edge.runtime.images import model_pixels
 from edge.runtime.media import Clips, FrameFeatures
-from edge.runtime.video import files, frames
-from edge.runtime.video.files import VideoFile
+from edge.runtime.media.images import model_pixels
+from edge.runtime.media.video import files, frames
+from edge.runtime.media.video.files import VideoFile
 from tests.test_images import SCENE, decode, distance
 from tests.videos import numbered, numbers_in, write_video
 

@@ -18,8 +18,8 @@ import edge
 from edge.cli.printing import print_timed
 from edge.runtime.caption import Caption
 from edge.runtime.media import Clips
-from edge.runtime.video import live
-from edge.runtime.video.ahead import window_batches
+from edge.runtime.media.video import live
+from edge.runtime.media.video.ahead import window_batches
 from tests.conftest import CAPTIONS, COLOURS, picture
 from tests.videos import Camera, numbered, numbers_in, write_video
 

@@ -14,9 +14,9 @@ from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.loading import question_use, require_known_task
 from edge.runtime.media import Media, media_of
+from edge.runtime.media.sources import is_address, is_live, public_name
 from edge.runtime.pipeline import Pipeline
 from edge.runtime.records import as_record
-from edge.runtime.sources import is_address, is_live, public_name
 from edge.runtime.vqa import Answer
 from edge.tasks import task_named
 

@@ -11,7 +11,7 @@ from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.loading import load, require_known_task
 from edge.runtime.media import Clips, media_of
-from edge.runtime.sources import is_live, public_name
+from edge.runtime.media.sources import is_live, public_name
 
 
 def watch(bundle: Bundle, source: str, every: float, form: str, options: dict[str, Any]) -> bool:

@@ -10,9 +10,9 @@ import jinja2
 import numpy as np
 
 from edge.runtime.errors import InputError
-from edge.runtime.images import is_photo, small_image
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import read_video
+from edge.runtime.media.images import is_photo, small_image
 from edge.runtime.text import clock
 from edge.summaries.album import Entry, Topic
 
@@ -44,7 +44,7 @@ def _thumbnail(entry: Entry) -> str | None:
 def _frame(video: str, start: float | None) -> np.ndarray:
     if start is None:
         return read_video(video, 1)[0]
-    from edge.runtime.video.files import VideoFile
+    from edge.runtime.media.video.files import VideoFile
 
     with VideoFile(video) as file:
         return file.frame_at(start)

@@ -13,7 +13,7 @@ from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.gpu import download_foreign
 from edge.runtime.media import Media
-from edge.runtime.sources import FILE
+from edge.runtime.media.sources import FILE
 from edge.runtime.tracing import span
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from edge.runtime.backends.contract import Tensor
 from edge.runtime.errors import InputError
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Media, Timed
-from edge.runtime.sources import FILE
+from edge.runtime.media.sources import FILE
 from edge.runtime.tracing import span
 
 

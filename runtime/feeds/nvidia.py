@@ -19,8 +19,8 @@ from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.device import DeviceFeed
 from edge.runtime.feeds.plain import BT601, BT709, encoded, plain_clip, plain_jpeg, ramps, small_clip
 from edge.runtime.gpu import CAPTURE_LOCK, DeviceArray, Gpu, call, foreign_layout
-from edge.runtime.images import MAX_PIXELS
 from edge.runtime.media import Clips, Images
+from edge.runtime.media.images import MAX_PIXELS
 
 _NVDEC_THREADS = 8
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from edge.runtime.errors import InputError
-from edge.runtime.sources import file_length
+from edge.runtime.media.sources import file_length
 
 _MAX_BYTES = 32 << 20
 _HUFFMAN_FRAMES, _APP1, _ADOBE, _SCAN = (0xC0, 0xC1, 0xC2), 0xE1, 0xEE, 0xDA
@@ -56,8 +56,8 @@ def plain_clip(
     source: Any, count: int, codecs: Collection[str], matrices: Collection[int], max_pixels: int
 ) -> tuple[bytes, np.ndarray] | None:
     """Its bytes and the numbers of its `count` frames, if it is upright 8-bit 4:2:0 with whole timestamps."""
-    from edge.runtime.video.files import VideoFile
-    from edge.runtime.video.frames import orientation, reading
+    from edge.runtime.media.video.files import VideoFile
+    from edge.runtime.media.video.frames import orientation, reading
 
     try:
         with VideoFile(data := _contents(source)) as video, reading():

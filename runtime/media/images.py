@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from edge.runtime.errors import InputError, one_line
-from edge.runtime.sources import ENCODED, file_length, host_array
+from edge.runtime.media.sources import ENCODED, file_length, host_array
 
 MAX_PIXELS = 160_000_000
 MAX_BYTES = 1 << 30

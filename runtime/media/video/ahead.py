@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from edge.runtime.machine import usable_cores
-from edge.runtime.media import Clips
-from edge.runtime.sources import is_live
-from edge.runtime.video.files import VideoFile
-from edge.runtime.video.frames import Window
-from edge.runtime.video.live import live_windows
+from edge.runtime.media.kinds import Clips
+from edge.runtime.media.sources import is_live
+from edge.runtime.media.video.files import VideoFile
+from edge.runtime.media.video.frames import Window
+from edge.runtime.media.video.live import live_windows
 
 
 def window_batches(source: Any, seconds: float, clips: Clips, size: int) -> Generator[list[Window]]:

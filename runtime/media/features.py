@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edge.runtime.errors import InputError, one_line
-from edge.runtime.sources import ENCODED, file_length, host_array
+from edge.runtime.media.sources import ENCODED, file_length, host_array
 
 _MAX_UNPACKED = 1 << 28
 

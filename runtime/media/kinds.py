@@ -1,16 +1,18 @@
-"""What a model looks at: images, clips, or features of them. Training and every feed read through here."""
+"""The kinds of input that a model can look at, each with the way to read one."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from edge.runtime.bundle import Preprocessing
 from edge.runtime.errors import InputError
-from edge.runtime.features import open_features, open_regions
-from edge.runtime.images import is_photo, model_pixels, read_image
-from edge.runtime.sources import ENCODED, host_array
+from edge.runtime.media.features import open_features, open_regions
+from edge.runtime.media.images import is_photo, model_pixels, read_image
+from edge.runtime.media.sources import ENCODED, host_array
+
+if TYPE_CHECKING:
+    from edge.runtime.bundle import Preprocessing
 
 MAX_FRAMES = 1024
 _ARRAY_RATE = 24
@@ -182,7 +184,7 @@ class RegionFeatures(Features):
         )
 
 
-def media_of(preprocessing: Preprocessing) -> Media:
+def media_of(preprocessing: "Preprocessing") -> Media:
     if preprocessing.regions:
         return RegionFeatures(preprocessing.features, preprocessing.regions)
     if preprocessing.features:
@@ -198,7 +200,7 @@ def _clip(
 ) -> tuple[np.ndarray, float]:
     """Its frames, and its length in seconds."""
     if isinstance(source, ENCODED):
-        from edge.runtime.video.files import VideoFile
+        from edge.runtime.media.video.files import VideoFile
 
         with VideoFile(source, threads, filter) as video:
             return video.clip(count, size), video.timeline.duration

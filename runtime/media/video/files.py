@@ -12,10 +12,10 @@ import av
 import numpy as np
 
 from edge.runtime.errors import InputError
-from edge.runtime.media import evenly_spaced
-from edge.runtime.sources import file_length
-from edge.runtime.video.frames import Converter, Window, open_container, reading, video_stream
-from edge.runtime.video.timeline import Run, Timeline
+from edge.runtime.media.kinds import evenly_spaced
+from edge.runtime.media.sources import file_length
+from edge.runtime.media.video.frames import Converter, Window, open_container, reading, video_stream
+from edge.runtime.media.video.timeline import Run, Timeline
 
 FORMATS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "gif", "ivf", "h264", "hevc")
 """The demuxers that may see a user's file. FFmpeg has others, which open the addresses that a file names."""
