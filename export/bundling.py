@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
-from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +13,12 @@ from edge.calibration.int8 import TARGETS
 from edge.export.cutting import cut
 from edge.export.functions import to_onnx_with_functions
 from edge.export.graphs import check_parity
+from edge.export.probe import chain_examples, probe_file, probe_stage
 from edge.export.report import render_report
 from edge.export.rules import violations
 from edge.models.base import Stage
 from edge.models.checkpoint import Checkpoint, vocabulary_files
-from edge.models.lowering import lower_stages, run_stage, tensor_spec, variant_of
+from edge.models.lowering import lower_stages, tensor_spec, variant_of
 from edge.runtime.bundle import (
     TORCH,
     Bundle,
@@ -32,13 +31,8 @@ from edge.runtime.bundle import (
 from edge.runtime.engines import build_engines
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.gpu import require_gpu
-from edge.runtime.probe import pack_probe, relative_error
 
 log = logging.getLogger(__name__)
-
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.08}
-_MAX_TOLERANCE = 0.7
-"""Unrelated outputs differ by more than 1."""
 
 
 def export_bundle(
@@ -81,17 +75,12 @@ def _export_variant(
     model, plan = checkpoint.model, checkpoint.plan
     stages, dtype = lower_stages(model, target, plan), TARGETS[target].dtype
     references = stages if dtype == torch.float32 else lower_stages(model, target, plan, simulate=True)
-    specs, probe, parity, variant = {}, {}, {}, variant_of(target)
-    checked = _chained(stages, references) if model.prompt else stages
+    specs, probes, parity, variant = {}, {}, {}, variant_of(target)
+    checked = chain_examples(stages, references) if model.prompt else stages
     for name, stage in stages.items():
-        inputs = {key: value.numpy() for key, value in checked[name].example(1).items()}
-        expected = run_stage(references[name], inputs)
-        tolerance = _TOLERANCE[dtype]
-        if plan and stage.quantizable:
-            # The slightest difference flips a rounding, and the flips spread, so two correct INT8 runs
-            # may differ from each other by as much as each differs from float.
-            noise = relative_error(expected, run_stage(model.stages()[name], inputs), stage.unordered)
-            tolerance = min(tolerance + 2 * noise, _MAX_TOLERANCE)
+        unquantized = model.stages()[name] if plan and stage.quantizable else None
+        probes[name] = probe = probe_stage(checked[name], references[name], dtype, unquantized)
+        inputs, expected, tolerance = probe.inputs, probe.outputs, probe.tolerance
         (graph, calls), file = to_onnx_with_functions(stage), f"{variant}/{name}.onnx"
         files[file] = graph.SerializeToString()
         parity[name] = check_parity(
@@ -106,24 +95,9 @@ def _export_variant(
                 steps, pieces = cut(graph, calls, stage, f"{variant}/{name}")
                 specs[name] = replace(specs[name], cut=steps)
                 files |= {path: piece.SerializeToString() for path, piece in pieces.items()}
-        probe[name] = inputs, expected
-    files[f"{variant}/probe.npz"] = pack_probe(probe)
+    files[f"{variant}/probe.npz"] = probe_file(probes)
     precision = f"fp{dtype.itemsize * 8}" if not plan else "fp8" if TARGETS[target].fp8 else "int8"
     return Variant(precision, specs, f"{variant}/probe.npz"), parity
-
-
-def _chained(stages: Mapping[str, Stage], references: Mapping[str, Stage]) -> dict[str, Stage]:
-    """Each stage's examples take what the one before gives. On noise, a language model is chaotic."""
-    chained = dict(stages)
-
-    def example(before: str, name: str, rows: int) -> dict[str, torch.Tensor]:
-        inputs = {key: value.numpy() for key, value in chained[before].example(rows).items()}
-        given, made_up = run_stage(references[before], inputs), stages[name].example(rows)
-        return {key: torch.tensor(given[key]).to(x) if key in given else x for key, x in made_up.items()}
-
-    for before, name in pairwise(stages):
-        chained[name] = replace(stages[name], example=cache(partial(example, before, name)))
-    return chained
 
 
 def _specs(
