@@ -12,17 +12,17 @@ from statistics import fmean
 from typing import Any
 
 import edge
-from edge.backends.reference import reference_pipeline
 from edge.datasets.examples import Example
-from edge.evaluation import predict, with_sources_shuffled
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages
+from edge.models.reference import reference_pipeline
 from edge.runtime.backends.selection import BACKENDS
 from edge.runtime.bundle import Bundle
+from edge.runtime.machine import keep_freed_memory
 from edge.runtime.pipeline import Pipeline
 from edge.tasks import TASKS
 from edge.tasks.base import Predictions, Task
-from edge.training.speed import keep_freed_memory
+from edge.tasks.evaluation import predict, with_sources_shuffled
 
 
 def int8_pipelines(path: Path) -> Iterator[tuple[str, Pipeline[Any]]]:
@@ -32,7 +32,7 @@ def int8_pipelines(path: Path) -> Iterator[tuple[str, Pipeline[Any]]]:
         except edge.EdgeError as error:
             print(error)
     saved = bundled_checkpoint(Bundle(path))
-    stages = lower_stages(saved.model, "gpu", saved.plan, simulate=True)
+    stages = lower_stages(saved.model, "gpu", saved.quant_config, simulate=True)
     yield "INT8, gpu simulated", reference_pipeline(saved.model, stages)
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import edge
 from edge.datasets.examples import by_source
 from edge.runtime.bundle import Bundle
+from edge.runtime.machine import keep_freed_memory
 from edge.tasks import TASKS
-from edge.training.speed import keep_freed_memory
 from tests.transformers_models import Oracle
 
 

@@ -15,29 +15,29 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from edge.backends.reference import torch_device
 from edge.datasets.classes import read_classes
-from edge.fewshot import Episodes, episode_accuracy, with_interval
+from edge.metrics.fewshot import Episodes, episode_accuracy, with_interval
 from edge.models.checkpoint import load_checkpoint
+from edge.models.hardware import torch_device
 from edge.pruning.blocks import GatedEncoder
 from edge.pruning.costs import block_shares
 from edge.pruning.objectives import ClassObjective
+from edge.pruning.plan import speedup_of
 from edge.pruning.policy import Policy, choose_blocks
-from edge.pruning.run import speedup_of
 from edge.pruning.samples import load_samples
+from edge.runtime.machine import keep_freed_memory
 from edge.training.classes import POLICY_PLANS
-from edge.training.speed import keep_freed_memory
 
-Plan = frozenset[str]
+Dropped = frozenset[str]
 
 
-def greedy_search(objective: ClassObjective, shares: dict[str, float], saving: float) -> Plan:
+def greedy_search(objective: ClassObjective, shares: dict[str, float], saving: float) -> Dropped:
     """Drops, one at a time, the block that costs least reward for its time. It gets as many tries."""
-    plan, rounds = Plan(), round(saving / np.mean(list(shares.values())) + 0.5)
+    plan, rounds = Dropped(), round(saving / np.mean(list(shares.values())) + 0.5)
     rows = torch.arange(min(POLICY_PLANS // rounds // (len(shares) - rounds // 2), len(objective.support)))
     while sum(shares[name] for name in plan) < saving:
         options = [name for name in shares if name not in plan]
-        tries = torch.cat([objective.encoder.plan([*plan, *more], 1) for more in ([], *zip(options))])
+        tries = torch.cat([objective.encoder.keep_mask([*plan, *more], 1) for more in ([], *zip(options))])
         torch.manual_seed(0)
         before, *after = objective.rewards(rows, tries.expand(len(rows), -1, -1)).mean(0).tolist()
         plan |= {min(zip(options, after, strict=True), key=lambda o: (before - o[1]) / shares[o[0]])[0]}
@@ -62,26 +62,26 @@ def main() -> None:
     samples = load_samples(read_classes(options.data, options.split), model.settings.media, most=10**6)
     labels = np.unique([group[0].answers[0] for group in samples.groups], return_inverse=True)[1]
     episodes = list(Episodes(options.episodes).draw(labels))
-    cached: dict[tuple[Plan, int], np.ndarray] = {}
+    cached: dict[tuple[Dropped, int], np.ndarray] = {}
 
-    def features(plan: Plan, rows: np.ndarray) -> np.ndarray:
+    def features(plan: Dropped, rows: np.ndarray) -> np.ndarray:
         if new := [row for row in rows.tolist() if (plan, row) not in cached]:
-            found = encoder(samples.pixels[new], encoder.plan(list(plan), len(new))).cpu().numpy()
+            found = encoder(samples.pixels[new], encoder.keep_mask(list(plan), len(new))).cpu().numpy()
             cached.update(zip([(plan, row) for row in new], found, strict=True))
         return np.stack([cached[plan, row] for row in rows.tolist()])
 
-    def first_of(order: Iterable[str]) -> Plan:
+    def first_of(order: Iterable[str]) -> Dropped:
         """Like the policy's, it has no more blocks than it needs."""
         ranks = {name: 0.5 + place / 1000 for place, name in enumerate(order)}
-        return Plan(choose_blocks(ranks, shares, saving))
+        return Dropped(choose_blocks(ranks, shares, saving))
 
-    def by_policy(support: np.ndarray) -> Plan:
+    def by_policy(support: np.ndarray) -> Dropped:
         keep = dict(zip(shares, policy.consensus(samples.pixels[support]).tolist(), strict=True))
-        return Plan(choose_blocks(keep, shares, saving))
+        return Dropped(choose_blocks(keep, shares, saving))
 
     draws = random.Random(0)
-    planners: dict[str, Callable[[np.ndarray], Plan]] = {
-        "unpruned": lambda _: Plan(),
+    planners: dict[str, Callable[[np.ndarray], Dropped]] = {
+        "unpruned": lambda _: Dropped(),
         "policy": by_policy,
         "random": lambda _: first_of(draws.sample(list(shares), len(shares))),
         "last": lambda _: first_of(reversed(shares)),

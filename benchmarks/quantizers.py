@@ -19,8 +19,8 @@ from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages
 from edge.runtime.backends.cpu import open_session
 from edge.runtime.bundle import Bundle
+from edge.runtime.machine import keep_freed_memory
 from edge.tasks import task_named
-from edge.training.speed import keep_freed_memory
 
 Encoder = Callable[[np.ndarray], Any]
 _RUNTIME_RECIPES: dict[str, dict[str, Any]] = {
@@ -56,7 +56,7 @@ def encoders(plain: Bundle, ours: Bundle, calibration: list[np.ndarray]) -> Iter
     graph, saved = plain.checked_path("cpu/encode.onnx"), bundled_checkpoint(ours)
     yield "FP32", from_graph(graph)
     yield "edge, `cpu` variant", from_graph(ours.checked_path("cpu/encode.onnx"))
-    simulated = lower_stages(saved.model, "gpu", saved.plan, simulate=True)["encode"].module
+    simulated = lower_stages(saved.model, "gpu", saved.quant_config, simulate=True)["encode"].module
     yield "edge, `gpu` variant, simulated", from_module(simulated)
     for name, recipe in _RUNTIME_RECIPES.items():
         with TemporaryDirectory() as scratch:

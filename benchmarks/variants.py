@@ -15,20 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edge.backends.reference import torch_device
 from edge.cli.options import parse_changes
 from edge.datasets.examples import Example, by_source
 from edge.models import model_class
 from edge.models.base import Model
 from edge.models.blanks import BlankModel, Meeting, Sentence
 from edge.models.captioning import CaptionModel
+from edge.models.hardware import torch_device
 from edge.models.layers import Attention
+from edge.runtime.machine import keep_freed_memory
 from edge.runtime.text import pad, token_ids
 from edge.tasks import task_named
 from edge.training.captions import score_features
 from edge.training.features import encode_sources
-from edge.training.speed import keep_freed_memory
-from edge.training.trainer import trainer_class
+from edge.training.registry import trainer_class
 
 
 class _Blind(Meeting):

@@ -1,44 +1,19 @@
 """Finds the layers that INT8 harms most, and the fewest of them that must go back to float."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import nn
 
+from edge.calibration.accuracy_check import Check
 from edge.calibration.channels import measure_influence
 from edge.calibration.fuse import layers
 from edge.calibration.int8 import TARGETS, Dequantize, Int8Layer, Quantize
 from edge.calibration.lower import layer_grids
 from edge.calibration.statistics import GRADIENT_BATCHES, Statistics
 from edge.calibration.watch import Inputs, Seen, tensor_keys, watch
-
-
-@dataclass(frozen=True)
-class Check:
-    """A quantized model beside its float model, on held-out data. All figures are percentages."""
-
-    samples: int
-    agreement: float
-    float_accuracy: float | None = None
-    accuracy: float | None = None
-    chance: float = 0.0
-    """The part of a drop in accuracy that may be luck."""
-    changes_per_point: float = 5
-    """For each point of accuracy that may be lost, this percentage of the outputs may change."""
-
-    def holds(self, max_drop: float) -> bool:
-        """Changes get a standard error of margin, or a search would stop at the first lucky sample."""
-        changed = 100 - self.agreement
-        changed += math.sqrt(changed * self.agreement / self.samples)
-        drop = (self.float_accuracy or 0) - (self.accuracy or 0) - self.chance
-        return max(drop, changed / self.changes_per_point) <= max_drop + 1e-9
-
-    def __str__(self) -> str:
-        scores = "" if self.accuracy is None else f", score {self.float_accuracy:.1f} to {self.accuracy:.1f}"
-        return f"{self.agreement:.1f}% of {self.samples} outputs unchanged{scores}"
 
 
 class BudgetError(ValueError):

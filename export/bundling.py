@@ -72,7 +72,7 @@ def _export_variant(
     checkpoint: Checkpoint, target: str, files: dict[str, bytes]
 ) -> tuple[Variant, dict[str, float]]:
     """Adds the variant's files. Returns its description, and each graph's error against PyTorch."""
-    model, plan = checkpoint.model, checkpoint.plan
+    model, plan = checkpoint.model, checkpoint.quant_config
     stages, dtype = lower_stages(model, target, plan), TARGETS[target].dtype
     references = stages if dtype == torch.float32 else lower_stages(model, target, plan, simulate=True)
     specs, probes, parity, variant = {}, {}, {}, variant_of(target)

@@ -17,7 +17,6 @@ from edge.models.base import Model
 from edge.models.checkpoint import Checkpoint
 from edge.models.lowering import target_of
 from edge.runtime.bundle import Manifest
-from edge.tasks import task_named
 
 
 @torch.no_grad()
@@ -55,10 +54,14 @@ def render_report(
     parity: Mapping[str, Mapping[str, float]],
     checked_now: bool,
 ) -> str:
-    plan = checkpoint.plan
+    quant_config = checkpoint.quant_config
     layers, total = count_arithmetic(checkpoint.model)
-    decided = {name: plan.targets[target_of(manifest, name)] for name in manifest.variants} if plan else {}
-    floats = {name: decided[name].float_layers if plan else layers for name in manifest.variants}
+    decided = (
+        {name: quant_config.targets[target_of(manifest, name)] for name in manifest.variants}
+        if quant_config
+        else {}
+    )
+    floats = {name: decided[name].float_layers if quant_config else layers for name in manifest.variants}
     shares = {
         target: sum(n for layer, n in layers.items() if layer not in kept) / total
         for target, kept in floats.items()
@@ -71,10 +74,10 @@ def render_report(
         pruning=checkpoint.training.get("pruning"),
         dropped=checkpoint.model.settings.dropped.split(","),
         manifest=manifest,
-        plan=plan,
+        quant_config=quant_config,
         decided=decided,
         source=checkpoint.training.get("source"),
-        task=task_named(manifest.task),
+        task=checkpoint.model.task_spec,
         stages=checkpoint.model.stages(),
         checked_now=checked_now,
         layers=layers,

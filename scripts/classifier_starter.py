@@ -11,16 +11,16 @@ from pathlib import Path
 
 from edge.models.checkpoint import Checkpoint, load_checkpoint
 from edge.models.classify_resnet import ClassifyResnet
+from edge.models.quantization.calibrate import Budget, calibrate
 from edge.models.sources import STARTERS
-from edge.quantize import Budget, calibrate
 from edge.tasks import TASKS
 
 
 def main(trained: Path, photos: Path) -> None:
     source = load_checkpoint(trained, ClassifyResnet.name)
     model = ClassifyResnet.pretrained(source.model.settings)
-    plan = calibrate(model, TASKS[model.task].read_unlabelled(photos, model.settings.media), None, Budget())
-    Checkpoint(model, plan, {"policy": source.training}, policy=source.policy).save(STARTERS / model.name)
+    config = calibrate(model, TASKS[model.task].read_unlabelled(photos, model.settings.media), None, Budget())
+    Checkpoint(model, config, {"policy": source.training}, policy=source.policy).save(STARTERS / model.name)
 
 
 if __name__ == "__main__":

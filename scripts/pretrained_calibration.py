@@ -9,14 +9,14 @@ import logging
 import sys
 from pathlib import Path
 
-from edge.backends.reference import torch_device
 from edge.calibration.int8 import TARGETS
 from edge.cli.options import parse_changes
+from edge.models.hardware import torch_device
 from edge.models.prompted import PromptedModel
-from edge.models.sources import default_checkpoint, ship_plan
-from edge.quantize import Budget, calibrate
+from edge.models.quantization.calibrate import Budget, calibrate
+from edge.models.sources import default_checkpoint, ship_quant_config
+from edge.runtime.machine import keep_freed_memory
 from edge.tasks import task_named
-from edge.training.speed import keep_freed_memory
 
 
 def main(name: str, inputs: str, *changes: str) -> None:
@@ -26,7 +26,7 @@ def main(name: str, inputs: str, *changes: str) -> None:
     model = default_checkpoint(name, parse_changes(list(changes))).model.to(torch_device(0))
     assert isinstance(model, PromptedModel)
     examples = task_named(model.task).read_unlabelled(Path(inputs), model.settings.media)
-    ship_plan(model, calibrate(model, examples, None, Budget(targets=tuple(TARGETS))))
+    ship_quant_config(model, calibrate(model, examples, None, Budget(targets=tuple(TARGETS))))
 
 
 if __name__ == "__main__":

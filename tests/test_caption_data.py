@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from edge import EdgeError
 from edge.datasets.captions import read_captions, read_official_validation
 from edge.metrics.captions import caption_scores, cider_of_each, tokenize
+from edge.models.vocabulary import caption_vocabulary
 from edge.runtime.media import Clips, FrameFeatures
 from edge.tasks import TASKS
-from edge.training.vocabulary import caption_vocabulary
 
 EXPECTED = [("-a_1_5", ("A cat, asleep.", "a café")), ("b_c_0_9", ("A dog",))]
 MSVD_TEXT = "# Descriptions\n\n-a_1_5 A cat, asleep.\nb_c_0_9\tA dog\n-a_1_5 a café\n"

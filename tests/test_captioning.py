@@ -70,8 +70,8 @@ def test_tensorrt_builds_every_graph(cli, caption_bundle):
 def test_training_stores_a_calibration_that_outlasts_a_change_of_beams(caption_checkpoint):
     saved = load_checkpoint(caption_checkpoint, changes={"beams": "1"})
     assert saved.training["held_out"]["bleu4"] > 0.95
-    assert all(precision.check.holds(1.0) for precision in saved.plan.targets.values())
-    assert load_checkpoint(caption_checkpoint, changes={"threshold": "-1"}).plan is None
+    assert all(precision.check.holds(1.0) for precision in saved.quant_config.targets.values())
+    assert load_checkpoint(caption_checkpoint, changes={"threshold": "-1"}).quant_config is None
     with pytest.raises(edge.EdgeError, match="do not fit"):
         load_checkpoint(caption_checkpoint, changes={"deliberate": "false"})
 

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge import EdgeError, fewshot
+from edge import EdgeError
 from edge.datasets.classes import read_classes
 from edge.datasets.examples import Example
-from edge.fewshot import Episodes, fit_head, leave_one_out, with_interval
+from edge.metrics import fewshot
+from edge.metrics.fewshot import Episodes, fit_head, leave_one_out, with_interval
 from edge.models.classify_resnet import class_vocabulary
 from edge.tasks import TASKS
 

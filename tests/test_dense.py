@@ -10,7 +10,7 @@ from torch import nn
 
 from edge.calibration.dense import Dense, QuantizedDense, lower_dense
 from edge.calibration.int8 import TARGETS
-from edge.calibration.smoothing import DenseObserver, measure_dense_sensitivity
+from edge.calibration.smoothquant import DenseObserver, measure_dense_sensitivity
 from edge.models.transformer import RmsNorm, Shape, Tower, hiding
 from tests.conftest import HAS_GPU
 

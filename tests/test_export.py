@@ -41,7 +41,9 @@ def operators(path):
 def test_the_int8_graph_does_what_was_simulated(bundle, checkpoint, photos, target):
     saved = load_checkpoint(checkpoint)
     inputs = {"image": np.stack([model_pixels(photo, 96) for photo in photos[:5]])}
-    expected = run_stage(lower_stages(saved.model, target, saved.plan, simulate=True)["encode"], inputs)
+    expected = run_stage(
+        lower_stages(saved.model, target, saved.quant_config, simulate=True)["encode"], inputs
+    )
     session = open_session((bundle / target / "encode.onnx").read_bytes(), as_written=target == "gpu")
     assert relative_error({"regions": session.run(None, inputs)[0]}, expected) < 0.06
 
@@ -123,20 +125,22 @@ def test_the_cpu_form_would_not_fuse_in_tensorrt(bundle):
 def test_the_report_gives_each_layer_and_says_what_was_not_checked(bundle, checkpoint):
     report = (bundle / "report.html").read_text()
     assert "not checked again" in report and "Answers unchanged" in report
-    assert all(layer in report for layer in load_checkpoint(checkpoint).plan.targets["gpu"].sensitivity)
+    assert all(
+        layer in report for layer in load_checkpoint(checkpoint).quant_config.targets["gpu"].sensitivity
+    )
 
 
 def test_layers_go_back_to_float_until_the_budget_holds(cli, export, data, tmp_path, monkeypatch):
-    from edge import observing
     from edge.calibration.observers import Range
+    from edge.models.quantization import observation
 
     def observe_badly(*arguments):
         statistics = observe(*arguments)
         statistics.ranges["backbone.net.conv1.0"]["input"] = Range(1e4, True)
         return statistics
 
-    observe = observing.observe
-    monkeypatch.setattr(observing, "observe", observe_badly)
+    observe = observation.observe
+    monkeypatch.setattr(observation, "observe", observe_badly)
     assert export("--int8", "--calib", data / "train", "--data", data / "test.csv").status == 0
     report = (tmp_path / "out/report.html").read_text()
     assert "Returned to FP32 in the cpu variant: encode/backbone.net.conv1.0." in report
@@ -202,3 +206,16 @@ def test_a_folder_that_is_no_bundle_is_left_alone(export, tmp_path):
     result = export()
     assert result.status == 2 and "not a bundle" in result.err
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["manifest.json"]
+
+
+def test_one_python_call_exports_a_checkpoint(checkpoint, photos, tmp_path):
+    from edge.export import export
+
+    out = export(
+        checkpoint=str(checkpoint), out=str(tmp_path / "out"), target="cpu", settings={"image_size": 96}
+    )
+    assert out == tmp_path / "out"
+    with edge.load(out) as vqa:
+        assert vqa.answer(photos[0], "What colour is it?").text == "red"
+    with pytest.raises(edge.EdgeError, match="name the model too"):
+        export(checkpoint=tmp_path)

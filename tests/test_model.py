@@ -34,8 +34,8 @@ def test_a_checkpoint_is_saved_as_it_was_loaded(checkpoint, tmp_path):
 
 
 def test_changed_settings_void_the_calibration(checkpoint):
-    assert load_checkpoint(checkpoint, changes={"image_size": "96"}).plan
-    assert not load_checkpoint(checkpoint, changes={"image_size": "128"}).plan
+    assert load_checkpoint(checkpoint, changes={"image_size": "96"}).quant_config
+    assert not load_checkpoint(checkpoint, changes={"image_size": "128"}).quant_config
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ import torch
 from num2words import num2words
 
 import edge
-from edge.backends.reference import reference_pipeline
 from edge.bench.transformers_peer import as_transformers
 from edge.models import hub, sources
 from edge.models.lowering import lower_stages
+from edge.models.quantization.calibrate import Budget, calibrate_synthetic
+from edge.models.reference import reference_pipeline
 from edge.models.sources import default_checkpoint, find_checkpoint
 from edge.models.video_smolvlm import _spelt
-from edge.quantize import Budget, calibrate_synthetic
 from edge.runtime.media import Timed
 from tests.conftest import COLOURS, export, picture
 from tests.transformers_models import QUESTIONS, Oracle, save_blip
@@ -144,11 +144,11 @@ def test_what_cannot_be_done_is_refused(cli, blip_folder, tmp_path, command, cau
 def test_a_shipped_calibration_serves_only_its_own_weights(blip_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "STARTERS", tmp_path)
     model = find_checkpoint("vqa_blip", blip_folder, {}).model
-    sources.ship_plan(model, plan := calibrate_synthetic(model, Budget()))
-    found = find_checkpoint("vqa_blip", save_blip(tmp_path / "same"), {"beams": "2"}).plan
+    sources.ship_quant_config(model, plan := calibrate_synthetic(model, Budget()))
+    found = find_checkpoint("vqa_blip", save_blip(tmp_path / "same"), {"beams": "2"}).quant_config
     assert found.targets == plan.targets
     torch.testing.assert_close(found.pack()[1], plan.pack()[1])
-    assert find_checkpoint("vqa_blip", save_blip(tmp_path / "tuned", seed=1), {}).plan is None
+    assert find_checkpoint("vqa_blip", save_blip(tmp_path / "tuned", seed=1), {}).quant_config is None
 
 
 @pytest.mark.parametrize("name", ["vqa_blip", "video_smolvlm"])
@@ -175,7 +175,7 @@ def test_the_real_blip(tmp_path):
 @pytest.mark.slow
 def test_the_real_smolvlm():
     checkpoint = default_checkpoint("video_smolvlm", {"frames": "2"})
-    assert all(checkpoint.plan.targets[target].check.holds(1.0) for target in ("gpu", "cpu", "fp8"))
+    assert all(checkpoint.quant_config.targets[target].check.holds(1.0) for target in ("gpu", "cpu", "fp8"))
     oracle, question = Oracle("HuggingFaceTB/SmolVLM2-256M-Video-Instruct"), "What animal is this?"
     with reference_pipeline(checkpoint.model, checkpoint.model.stages()) as chat:
         (photo,) = chat.feed.media.read(CAT)

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 import edge
-from edge.backends.reference import reference_pipeline
 from edge.models.base import as_tuple
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages, target_of
+from edge.models.reference import reference_pipeline
 from edge.runtime.bundle import Bundle
 from edge.runtime.caption import Caption
 from edge.runtime.prompts import FIRST_PICTURE, PADDING
@@ -215,7 +215,9 @@ def test_the_cuda_backend_compiles_each_stage_whole(request, name, monkeypatch):
     saved, backend = bundled_checkpoint(bundle), "inductor" if HAS_GPU else "eager"
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
     torch._dynamo.reset()
-    for key, stage in lower_stages(saved.model, target_of(bundle.manifest, "gpu"), saved.plan).items():
+    for key, stage in lower_stages(
+        saved.model, target_of(bundle.manifest, "gpu"), saved.quant_config
+    ).items():
         module = use_dense_kernels(copy.deepcopy(stage.module))
         specs = bundle.variant("gpu").stages[key].inputs
         compiled = CompiledStage(module.to(device), 8, specs.values())

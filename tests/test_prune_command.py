@@ -85,7 +85,7 @@ def test_dropped_blocks_are_absent_and_the_report_draws_them(pruned, class_bundl
         assert sum(node.op_type == "Conv" for node in nodes) == 3 + 3 + 2 * (9 - len(dropped))
     names = [
         *safetensors.torch.load_file(class_bundle / "torch/weights.safetensors"),
-        *saved.plan.stages["encode"].ranges,
+        *saved.quant_config.stages["encode"].ranges,
     ]
     assert not [name for name in names for block in dropped if block in name]
     report = (class_bundle / "report.html").read_text()
@@ -144,7 +144,10 @@ def test_the_starter_is_imagenet_with_a_policy_and_a_calibration():
         pytest.skip("the hub cannot be reached")
     labels = source.model.vocabulary.labels
     assert (len(set(labels)), labels[281], len(source.policy["prior"])) == (1000, "tabby", 12)
-    assert source.plan.targets.keys() == {"cpu", "gpu"} and source.model.backbone.net.fc.weight.std() > 0.02
+    assert (
+        source.quant_config.targets.keys() == {"cpu", "gpu"}
+        and source.model.backbone.net.fc.weight.std() > 0.02
+    )
 
 
 def test_train_gives_a_backbone_and_a_policy_that_prune_uses(cli, support, queries, tmp_path):
@@ -182,7 +185,7 @@ def test_a_pretrained_backbone_can_be_trained_further(cli, model_options, querie
     saved, start = load_checkpoint(tmp_path), model_options[3].partition("=")[2]
     before = safetensors.torch.load_file(f"{start}/model.safetensors")["layer4.0.conv1.weight"]
     assert 1e-4 < (saved.model.backbone.net.layer4[0].conv1.weight - before).abs().max() < 1e-2
-    assert saved.plan.targets["cpu"].check.accuracy > 90
+    assert saved.quant_config.targets["cpu"].check.accuracy > 90
 
 
 def test_what_cannot_be_pruned_is_refused(cli, model_options, support, tmp_path):
@@ -205,14 +208,14 @@ def test_what_cannot_be_pruned_is_refused(cli, model_options, support, tmp_path)
 
 @pytest.mark.parametrize(("scores", "dropped"), [([90, 90, 89, 85, 90], 2), ([90, 80], None)])
 def test_a_loss_budget_stops_before_the_first_plan_that_breaks_it(scores, dropped):
-    from types import SimpleNamespace
+    from edge.pruning.plan import Goal, nested_plans
+    from edge.pruning.run import Point, _explore
 
-    from edge.pruning.run import Goal, Point, _explore
+    def measure(plan):
+        return Point(len(plan.dropped), plan.speedup, scores[len(plan.dropped)], 100)
 
-    def judge(_, count, speedup):
-        return Point(count, speedup, scores[count], 100)
-
-    arguments = judge, SimpleNamespace(without=list), DROPPABLE, [1.0] * len(scores), Goal(max_loss=1)
+    plans = nested_plans(DROPPABLE, dict.fromkeys(DROPPABLE, 0.1))[: len(scores)]
+    arguments = measure, plans, Goal(max_loss=1)
     if dropped:
         assert _explore(*arguments)[1].dropped == dropped
     else:
@@ -235,11 +238,11 @@ def test_a_question_answerer_is_pruned_and_retuned(cli, checkpoint, data, tmp_pa
     assert cli(*command, "--out", tmp_path).status == 0
     saved = load_checkpoint(tmp_path)
     assert saved.model.settings.dropped == "layer1.0" and saved.training["pruning"]["result"]["score"] > 95
-    assert all(precision.check.accuracy > 95 for precision in saved.plan.targets.values())
+    assert all(precision.check.accuracy > 95 for precision in saved.quant_config.targets.values())
 
 
 def test_a_captioner_is_pruned_and_retuned(cli, caption_checkpoint, clips, videos, tmp_path):
-    from edge.backends.reference import reference_pipeline
+    from edge.models.reference import reference_pipeline
 
     command = ["prune", "--model", "video_deliberation", "--checkpoint", caption_checkpoint, "--data", clips]
     assert cli(*command, "--speedup", 1.01, "--out", tmp_path).status == 0

@@ -40,7 +40,7 @@ def test_each_clip_runs_as_if_its_own_blocks_were_gone(captioner, plans):
         patch.setattr(blocks, "quick_dtype", lambda _: torch.float32)
         encoder = GatedEncoder(captioner)
     pixels = synthetic_inputs(captioner.settings.media, len(plans))
-    found = encoder(pixels, torch.cat([encoder.plan(plan, 1) for plan in plans]))
+    found = encoder(pixels, torch.cat([encoder.keep_mask(plan, 1) for plan in plans]))
     for clip, plan, features in zip(pixels, plans, found, strict=True):
         pruned = copy.deepcopy(captioner.encoder)
         pruned.backbone.drop(plan)

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge.backends.reference import ReferenceBackend
 from edge.models.captioning import END
+from edge.models.reference import ReferenceBackend
 from edge.models.search import step_stage
 from edge.models.video_deliberation import DeliberationDecoder, DeliberationSettings
 from edge.runtime.caption import search

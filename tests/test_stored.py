@@ -28,7 +28,7 @@ def test_a_stored_bundle_runs(stored, photos, driver):
         == answers(stored / "bundle", photos, "tensorrt")
         == [*COLOURS]
     )
-    assert bundled_checkpoint(Bundle(stored / "bundle")).plan
+    assert bundled_checkpoint(Bundle(stored / "bundle")).quant_config
 
 
 def test_a_stored_checkpoint_exports_with_its_calibration(stored, photos):

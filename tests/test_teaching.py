@@ -10,9 +10,9 @@ import edge
 from edge.datasets.examples import Example
 from edge.models.checkpoint import load_checkpoint
 from edge.runtime.media import Clips, Images
-from edge.training import teaching
-from edge.training.curiosity import Curiosity
-from edge.training.teaching import Teacher, read_question_list
+from edge.training import teacher as teacher_module
+from edge.training.question_sampler import QuestionSampler
+from edge.training.teacher import Teacher, read_question_list
 from tests.conftest import CAPTIONS, COLOURS, TINY
 
 ASKED = ["What colour is it?", "Is it red?"]
@@ -39,7 +39,7 @@ def test_a_student_learns_from_photos_that_have_no_labels(cli, bundle, backbone,
 def test_labelling_goes_on_from_where_it_stopped(bundle, photos, questions, tmp_path, monkeypatch, caplog):
     folder = shutil.copytree(photos[0].parent, tmp_path / "photos")
     (folder / "165.jpg").write_bytes(b"cut")
-    real, written = teaching.write_file, []
+    real, written = teacher_module.write_file, []
 
     def stop_at_the_tenth(*arguments):
         written.append(arguments)
@@ -47,7 +47,7 @@ def test_labelling_goes_on_from_where_it_stopped(bundle, photos, questions, tmp_
             raise KeyboardInterrupt
         real(*arguments)
 
-    monkeypatch.setattr(teaching, "write_file", stop_at_the_tenth)
+    monkeypatch.setattr(teacher_module, "write_file", stop_at_the_tenth)
     with pytest.raises(KeyboardInterrupt):
         Teacher(bundle, questions).label("vqa", Images(96), [folder])
     rows = labels(Teacher(bundle, questions).label("vqa", Images(96), [folder]))
@@ -95,10 +95,10 @@ def test_a_list_of_questions_may_be_a_table(tmp_path, questions):
 def test_a_long_list_gives_each_photo_the_questions_that_suit_it():
     things = [f"thing{a}{b}" for a in "abcde" for b in "abcdefghij"]
     listed = [Example(None, f"Is the {thing} number {n}?") for thing in things for n in range(40)]
-    curiosity = Curiosity(listed, 26)
+    curiosity = QuestionSampler(listed, 26)
     chosen = curiosity.follow_up(["thingab", "two thingcds", "nothing known"], "photo.jpg")
     assert len({*chosen, *curiosity.first}) == 26
     assert [*map(curiosity.suited, ["no", "no bird", "0", "10", "note"])] == [True, False, False, True, True]
-    assert Curiosity(listed[:9], 26).suited("0")
+    assert QuestionSampler(listed[:9], 26).suited("0")
     assert 11 < sum("thingab" in text or "thingcd" in text for text in chosen) < 20
     assert chosen == curiosity.follow_up(["thingab", "two thingcds", "nothing known"], "photo.jpg")

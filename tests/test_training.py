@@ -9,14 +9,14 @@ import pytest
 from edge.datasets.examples import Example
 from edge.models.checkpoint import load_checkpoint
 from edge.training import loop
-from edge.training.borrowing import borrow_photos
 from edge.training.features import Features
+from edge.training.photo_retrieval import borrow_photos
 
 
 def test_it_learns_and_calibrates(checkpoint):
     saved = load_checkpoint(checkpoint)
     assert saved.training["held_out"]["accuracy"] > 95
-    assert all(precision.check.holds(1.0) for precision in saved.plan.targets.values())
+    assert all(precision.check.holds(1.0) for precision in saved.quant_config.targets.values())
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_a_damaged_image_is_named_and_a_changed_one_is_encoded_again(cli, small,
     (tmp_path / "train/3.jpg").write_bytes(b"junk")
     result = cli(*small, "--out", tmp_path / "out")
     assert result.status == 0 and "3.jpg: not an image" in result.err and "encoding 12 images" in result.err
-    assert "export will need --calib" in result.err and load_checkpoint(tmp_path / "out").plan is None
+    assert "export will need --calib" in result.err and load_checkpoint(tmp_path / "out").quant_config is None
 
 
 def test_questions_without_photos_teach_words_and_answers(cli, small, tmp_path):

@@ -84,9 +84,10 @@ def test_a_tuned_layer_equals_its_reference():
 @pytest.mark.parametrize("in_float", [slice(0), slice(0, None, 3)], ids=["int8", "mixed"])
 def test_a_whole_encoder_equals_its_simulation(checkpoint, in_float):
     saved = load_checkpoint(checkpoint)
-    precision = saved.plan.targets["gpu"]
+    precision = saved.quant_config.targets["gpu"]
     plan = replace(
-        saved.plan, targets={"gpu": replace(precision, float_layers=[*precision.sensitivity][in_float])}
+        saved.quant_config,
+        targets={"gpu": replace(precision, float_layers=[*precision.sensitivity][in_float])},
     )
     stage = lower_stages(saved.model, "gpu", plan)["encode"]
     image = stage.example(1)["image"]
@@ -136,7 +137,7 @@ def test_each_stage_compiles_whole_and_three_times_at_most(request, source, name
         torch, "compile", lambda *a, **options: compile_(*a, **options, backend=backend, fullgraph=True)
     )
     torch._dynamo.reset()
-    stage = lower_stages(saved.model, "gpu", saved.plan)[name]
+    stage = lower_stages(saved.model, "gpu", saved.quant_config)[name]
     module = use_kernels(stage.module).to(DEVICE)
     compiled = CompiledStage(module, batch_size=4)
     with torch._dynamo.config.patch(recompile_limit=3):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import edge
-from edge.cli.printing import print_timed
+from edge.cli.output import print_timed
 from edge.runtime.caption import Caption
 from edge.runtime.media import Clips
 from edge.runtime.media.video import live

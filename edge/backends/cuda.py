@@ -14,7 +14,7 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from edge.backends.blocks import fuse_blocks
 from edge.backends.dense_layers import use_dense_kernels
 from edge.backends.kernel_layers import use_kernels
-from edge.calibration.plan import Plan
+from edge.calibration.config import QuantConfig
 from edge.cpp_ext.modules import kernel_modules
 from edge.models.base import as_tuple
 from edge.models.checkpoint import Checkpoint, bundled_checkpoint
@@ -97,11 +97,12 @@ class CudaBackend(GraphBackend):
                         self._compiled[name].append(CompiledStage(module, batch_size, inputs, self.compile))
         return batch_size
 
-    def _plans(self, checkpoint: Checkpoint) -> list[Plan | None]:
+    def _plans(self, checkpoint: Checkpoint) -> list[QuantConfig | None]:
         """One for each form. Whether a quantized transformer beats FP16 depends on the GPU and the sizes."""
-        if checkpoint.plan and self.gpu.capability < (8, 0):
+        if checkpoint.quant_config and self.gpu.capability < (8, 0):
             raise EdgeError(f"the INT8 kernels need compute capability 8.0, which the {self.gpu.name} lacks")
-        return [checkpoint.plan, None] if checkpoint.plan and checkpoint.model.prompt else [checkpoint.plan]
+        config = checkpoint.quant_config
+        return [config, None] if config and checkpoint.model.prompt else [config]
 
     def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
         log.info("preparing %s for a batch of %d", stage, len(next(iter(inputs.values()))))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from edge.backends.cuda import CudaBackend
-from edge.calibration.plan import Plan
+from edge.calibration.config import QuantConfig
 from edge.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ class TorchTensorRTBackend(CudaBackend):
         import_module("torch_tensorrt")  # Registers the compiler.
         return torch.compile(module, backend="torch_tensorrt", dynamic=False, options=dict(OPTIONS))
 
-    def _plans(self, checkpoint: Checkpoint) -> list[Plan | None]:
-        if checkpoint.plan:
+    def _plans(self, checkpoint: Checkpoint) -> list[QuantConfig | None]:
+        if checkpoint.quant_config:
             log.warning(
                 "torch-tensorrt runs the bundle's float weights in FP16; for INT8, use tensorrt or cuda"
             )

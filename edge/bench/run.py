@@ -150,7 +150,7 @@ class _Peers:
     def _checkpoint(self) -> Any:
         from edge.models.checkpoint import bundled_checkpoint
 
-        return replace(bundled_checkpoint(self._bundle), plan=None)
+        return replace(bundled_checkpoint(self._bundle), quant_config=None)
 
     @cached_property
     def _float_bundle(self) -> Path:

@@ -21,11 +21,10 @@ from edge.models.lowering import describe
 from edge.runtime.backends.contract import Backend
 from edge.runtime.bundle import TensorSpec
 from edge.runtime.feeds.host import Batch, HostFeed
-from edge.runtime.machine import usable_cores
+from edge.runtime.machine import keep_freed_memory, usable_cores
 from edge.runtime.media import Media
 from edge.runtime.pipeline import Pipeline, UnaskedPipeline
 from edge.runtime.vqa import VqaPipeline
-from edge.training.speed import keep_freed_memory
 
 
 def torch_steps(name: str, checkpoint_model: Model, ours: Pipeline[Any], work: Workload) -> Steps:

@@ -11,10 +11,10 @@ from edge.bench.workload import Workload
 from edge.models.hub import their_keys
 from edge.models.prompted import PromptedModel
 from edge.runtime.feeds.host import Batch
+from edge.runtime.machine import keep_freed_memory
 from edge.runtime.pipeline import batches
 from edge.runtime.prompted import PromptedPipeline
 from edge.runtime.prompts import FIRST_PICTURE
-from edge.training.speed import keep_freed_memory
 
 
 def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipeline, work: Workload) -> Steps:

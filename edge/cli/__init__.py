@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from edge.cli import deploying, making, running, summarizing
+from edge.cli import bench, build, doctor, evaluate, export, models, profile, run, serve, summarize, train
 from edge.runtime.errors import EdgeError, one_line
 
 app = typer.Typer(
@@ -18,18 +18,18 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("export")(making.export)
-app.command("run")(running.run)
-app.command("eval")(running.evaluate)
-app.command("train")(making.train)
-app.command("prune")(making.prune)
-app.command("build")(running.build)
-app.command("bench")(running.bench)
-app.command("summarize")(summarizing.summarize)
-app.command("serve")(deploying.serve)
-app.command("profile")(deploying.profile)
-app.command("doctor")(deploying.doctor)
-app.command("models")(making.models)
+app.command("export")(export.export)
+app.command("run")(run.run)
+app.command("eval")(evaluate.evaluate)
+app.command("train")(train.train)
+app.command("prune")(train.prune)
+app.command("build")(build.build)
+app.command("bench")(bench.bench)
+app.command("summarize")(summarize.summarize)
+app.command("serve")(serve.serve)
+app.command("profile")(profile.profile)
+app.command("doctor")(doctor.doctor)
+app.command("models")(models.models)
 
 _EXTRA_OF = {
     **dict.fromkeys(("torch", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub"), "export"),

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, tee
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from edge.cli.printing import print_record
+from edge.cli.output import print_record
 from edge.datasets.files import files_in
 from edge.datasets.rows import Row, read_rows
 from edge.runtime.bundle import Bundle
@@ -16,17 +16,10 @@ from edge.runtime.loading import question_use, require_known_task
 from edge.runtime.media import Media, media_of
 from edge.runtime.media.sources import is_address, is_live, public_name
 from edge.runtime.pipeline import Pipeline
-from edge.runtime.records import as_record
-from edge.runtime.vqa import Answer
+from edge.runtime.requests import Request, records_of
 from edge.tasks import task_named
 
 _ROWS_AT_ONCE = 1000
-
-
-class Request(NamedTuple):
-    name: str
-    source: str | Path | InputError
-    questions: Sequence[str]
 
 
 def gather_requests(
@@ -88,16 +81,6 @@ def _manifest_requests(manifest: Path, questions: Sequence[str] | None, media: M
         raise
     if run:
         yield request(run)
-
-
-def records_of(pipeline: Pipeline[Any], requests: Iterable[Request]) -> Iterator[dict[str, Any]]:
-    """What `--json` prints for each question of each request."""
-    ahead, behind = tee(requests)
-    stream = pipeline.stream((request.source, request.questions) for request in ahead)
-    for results, request in zip(stream, behind, strict=True):
-        for question, result in zip(request.questions, results, strict=True):
-            asked = {"question": question} if isinstance(result, Answer) else {}
-            yield {"input": request.name, **asked, **as_record(result)}
 
 
 def run_requests(pipeline: Pipeline[Any], requests: Iterator[Request], as_json: bool, alone: bool) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from edge.cli.requests import Request
 from edge.runtime.bundle import MANIFEST, Bundle
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import write_file
+from edge.runtime.requests import Request
 
 Records = list[dict[str, Any]]
 _MARK = ".edge-run"

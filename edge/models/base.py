@@ -16,6 +16,7 @@ from edge.runtime.bundle import Preprocessing
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Features, Media, media_of
 from edge.runtime.prompts import Prompt
+from edge.tasks import Task, task_named
 
 _SWITCHES = {
     "true": True,
@@ -123,6 +124,11 @@ class Model(nn.Module, ABC):
         revision = self.backbone.load_pretrained(self.settings.revision or "main")
         source = self.settings.backbone if revision else self.backbone.architecture
         self.settings = replace(self.settings, backbone=source, revision=revision)
+
+    @property
+    def task_spec(self) -> Task:
+        """How its task's data is read and scored."""
+        return task_named(self.task)
 
     @property
     def device(self) -> torch.device:

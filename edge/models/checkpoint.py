@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from edge.calibration.plan import Plan
+from edge.calibration.config import QuantConfig
 from edge.models import model_class
 from edge.models.base import Model, Vocabulary
 from edge.runtime.bundle import LABELS, TOKENIZER, TORCH, Bundle
@@ -26,7 +26,7 @@ POLICY = "policy.safetensors"
 @dataclass(frozen=True)
 class Checkpoint:
     model: Model
-    plan: Plan | None = None
+    quant_config: QuantConfig | None = None
     training: dict[str, Any] = field(default_factory=dict)
     """How it was trained, for people to read."""
     random_weights: bool = False
@@ -43,7 +43,7 @@ class Checkpoint:
         if model.settings.revision and not whole:
             for key in model.backbone.as_published():
                 del weights[_backbone_prefix(model) + key]
-        calibration, statistics = self.plan.pack() if self.plan else (None, {})
+        calibration, statistics = self.quant_config.pack() if self.quant_config else (None, {})
         document = {
             "format": FORMAT,
             "format_version": VERSION,
@@ -57,7 +57,7 @@ class Checkpoint:
         return {
             DOCUMENT: json.dumps(document, separators=(",", ":")).encode(),
             WEIGHTS: safetensors.torch.save({key: _compact(value) for key, value in weights.items()}),
-            **({CALIBRATION: safetensors.torch.save(statistics)} if self.plan else {}),
+            **({CALIBRATION: safetensors.torch.save(statistics)} if self.quant_config else {}),
             **({POLICY: safetensors.torch.save(self.policy)} if self.policy else {}),
             **vocabulary_files(model.vocabulary),
         }
@@ -69,6 +69,13 @@ def vocabulary_files(vocabulary: Vocabulary) -> dict[str, bytes]:
 
 def read_vocabulary(read: Callable[[str], bytes]) -> Vocabulary:
     return Vocabulary(Tokenizer.from_buffer(read(TOKENIZER)), json.loads(read(LABELS)))
+
+
+def model_name_in(folder: Path) -> str:
+    try:
+        return json.loads((folder / DOCUMENT).read_bytes())["model"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise EdgeError(f"{folder} has no {DOCUMENT} that names its model; name the model too") from error
 
 
 def check_destination(folder: Path) -> set[str]:
@@ -118,13 +125,15 @@ def _load(
         with torch.random.fork_rng(devices=[]):
             model = cls(settings, read_vocabulary(read)).eval()
         _load_weights(model, safetensors.torch.load(read(WEIGHTS)), where)
-        plan = None
+        quant_config = None
         unrelated = {key: getattr(settings, key) for key in settings.keep_calibration}
         if document["calibration"] and settings == replace(trained, **unrelated):
-            plan = Plan.unpack(document["calibration"], safetensors.torch.load(read(CALIBRATION)))
+            quant_config = QuantConfig.unpack(
+                document["calibration"], safetensors.torch.load(read(CALIBRATION))
+            )
         usable = document.get("policy") and settings.dropped == trained.dropped
         policy = safetensors.torch.load(read(POLICY)) if usable else None
-        return Checkpoint(model, plan, document["training"], document["random_weights"], policy)
+        return Checkpoint(model, quant_config, document["training"], document["random_weights"], policy)
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise EdgeError(f"the checkpoint {where} is damaged: {one_line(error)}") from error
 

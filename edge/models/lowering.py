@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from edge.calibration.config import QuantConfig
 from edge.calibration.dense import lower_dense
 from edge.calibration.int8 import TARGETS
 from edge.calibration.lower import lower
-from edge.calibration.plan import Plan
 from edge.models.base import Model, Stage, as_tuple
 from edge.runtime.bundle import Manifest, StageSpec, TensorSpec
 
@@ -24,7 +24,9 @@ def target_of(manifest: Manifest, variant: str) -> str:
     return "fp8" if manifest.variants[variant].precision == "fp8" else variant
 
 
-def lower_stages(model: Model, target: str, plan: Plan | None, simulate: bool = False) -> dict[str, Stage]:
+def lower_stages(
+    model: Model, target: str, plan: QuantConfig | None, simulate: bool = False
+) -> dict[str, Stage]:
     """With `simulate`, FP32 stands in for FP16, which most CPUs compute slowly."""
     hardware = replace(TARGETS[target], dtype=torch.float32) if simulate else TARGETS[target]
 

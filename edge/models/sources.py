@@ -11,21 +11,21 @@ import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from edge.calibration.plan import Plan
+from edge.calibration.config import QuantConfig
 from edge.datasets.examples import Example
 from edge.models import model_class
 from edge.models.base import Vocabulary, VqaModel, synthetic_images
 from edge.models.captioning import SPECIAL_TOKENS
 from edge.models.checkpoint import CALIBRATION, DOCUMENT, Checkpoint, load_checkpoint, read_vocabulary
 from edge.models.prompted import PromptedModel
+from edge.models.vocabulary import blank_vocabulary
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import write_folder
-from edge.training.vocabulary import blank_vocabulary
 
 STARTERS = Path(__file__).parent / "starters"
 _STARTER_OF_TASK = {"vqa": "vqa_relation", "classify": "classify_resnet"}
 _MADE_UP_WORDS = 10_000
-_PLAN, _VECTORS = "calibration.json", f"{CALIBRATION}.xz"
+_CONFIG, _VECTORS = "calibration.json", f"{CALIBRATION}.xz"
 
 
 def default_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
@@ -33,7 +33,7 @@ def default_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     cls = model_class(name)
     if issubclass(cls, PromptedModel):
         model, origin = cls.published(changes)
-        return Checkpoint(model, _shipped_plan(model), {"source": origin})
+        return Checkpoint(model, _shipped_quant_config(model), {"source": origin})
     settings = cls.defaults.changed(changes)
     if (settings.backbone, settings.revision) != (cls.defaults.backbone, cls.defaults.revision):
         if published := cls.pretrained(settings):
@@ -54,24 +54,26 @@ def find_checkpoint(name: str, given: Path | None, changes: Mapping[str, str]) -
     return load_checkpoint(given, name, changes)
 
 
-def ship_plan(model: PromptedModel, plan: Plan) -> None:
+def ship_quant_config(model: PromptedModel, config: QuantConfig) -> None:
     """Keeps a calibration in the package, for any copy of these weights."""
-    document, tensors = plan.pack()
+    document, tensors = config.pack()
     document |= {"weights": model.fingerprint()}
     files = {
-        _PLAN: json.dumps(document, separators=(",", ":")).encode(),
+        _CONFIG: json.dumps(document, separators=(",", ":")).encode(),
         _VECTORS: lzma.compress(safetensors.torch.save(tensors)),
     }
     write_folder(STARTERS / model.name, files, files)
 
 
-def _shipped_plan(model: PromptedModel) -> Plan | None:
+def _shipped_quant_config(model: PromptedModel) -> QuantConfig | None:
     if not (folder := STARTERS / model.name).is_dir():
         return None
-    document = json.loads((folder / _PLAN).read_bytes())
+    document = json.loads((folder / _CONFIG).read_bytes())
     if document["weights"] != model.fingerprint():
         return None
-    return Plan.unpack(document, safetensors.torch.load(lzma.decompress((folder / _VECTORS).read_bytes())))
+    return QuantConfig.unpack(
+        document, safetensors.torch.load(lzma.decompress((folder / _VECTORS).read_bytes()))
+    )
 
 
 def starter_folder(name: str) -> Path:

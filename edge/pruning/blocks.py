@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from edge.calibration.fuse import fuse
 from edge.models.backbone import Backbone
 from edge.models.base import Model
-from edge.training.speed import quick_dtype
+from edge.models.hardware import quick_dtype
 
 _IMAGES_AT_ONCE = {"cpu": 16, "cuda": 256}
 
@@ -64,5 +64,5 @@ class GatedEncoder:
             outputs.append(self._module(pixels[start : start + self._rows].to(self.device)).float())
         return torch.cat(outputs)
 
-    def plan(self, dropped: Sequence[str], rows: int) -> Tensor:
+    def keep_mask(self, dropped: Sequence[str], rows: int) -> Tensor:
         return torch.tensor([name not in dropped for name in self.names]).expand(rows, -1)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from edge.datasets.examples import Example
-from edge.fewshot import leave_one_out
+from edge.metrics.fewshot import leave_one_out
 from edge.metrics.vqa import normalize, score
 from edge.models.base import Model
 from edge.models.captioning import END, PAD
+from edge.models.reference import caption_features
 from edge.pruning.blocks import GatedEncoder
 from edge.pruning.samples import load_samples, whole_classes
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.text import pad, token_ids
-from edge.training.captions import caption_features
 
 _SUPPORT_IMAGES, _HELD_OUT_IMAGES, _HELD_OUT_SOURCES = 512, 1024, 256
 _TEXTS_EACH = 4
@@ -150,3 +150,12 @@ class ClassObjective(Objective):
         found, counts = leave_one_out(encoded.cpu().numpy(), self._labels), Counter(self._labels.tolist())
         rows = zip(found, self._labels.tolist(), self.support.groups, strict=True)
         return [(str(self._names[index]), group[0]) for index, label, group in rows if counts[label] > 1]
+
+
+OBJECTIVES: dict[str, Callable[[Model, Sequence[Example], Sequence[Example]], Objective]] = {
+    "vqa": VqaObjective,
+    "blank": VqaObjective,
+    "caption": CaptionObjective,
+    "classify": ClassObjective,
+}
+"""By task. Each takes the model, its training examples and those held out."""

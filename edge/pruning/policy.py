@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from edge.progress import track
 from edge.pruning.objectives import Objective
+from edge.runtime.progress import track
 
 _GLANCE, _WIDTH = 32, 32
 _ROWS, _TRIES = 4, 4

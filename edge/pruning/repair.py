@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from edge.models.backbone import Backbone
 from edge.models.base import Model
+from edge.models.hardware import mixed_precision
 from edge.pruning.blocks import GatedEncoder
-from edge.training.speed import mixed_precision
 
 Moments = dict[str, tuple[Tensor, Tensor]]
 """By BatchNorm layer, the mean and the variance of each channel of its input."""

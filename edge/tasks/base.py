@@ -16,10 +16,6 @@ Predictions = Sequence[str | None]
 
 
 class Task(ABC):
-    trainer: ClassVar[str]
-    """Where its `Trainer` is."""
-    objective: ClassVar[str]
-    """Where its `Objective` for pruning is."""
     metric: ClassVar[str] = "accuracy"
     """The name of `points`."""
     outputs: ClassVar[str]

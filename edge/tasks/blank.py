@@ -11,7 +11,6 @@ from edge.tasks.vqa import VqaTask
 
 
 class BlankTask(VqaTask):
-    trainer = "edge.training.blanks:BlankTrainer"
     outputs = "words"
     stock_questions = (
         "A _____ is talking.",

@@ -12,8 +12,6 @@ from edge.tasks.base import Predictions, Task
 
 
 class CaptionTask(Task):
-    trainer = "edge.training.captions:CaptionTrainer"
-    objective = "edge.pruning.objectives:CaptionObjective"
     metric, outputs = "CIDEr", "words"
     changes_per_point = 3
 

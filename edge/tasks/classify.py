@@ -14,8 +14,6 @@ from edge.tasks.base import Predictions, Task
 
 
 class ClassifyTask(Task):
-    trainer = "edge.training.classes:ClassTrainer"
-    objective = "edge.pruning.objectives:ClassObjective"
     outputs = "labels"
 
     def read(self, path: Path, split: str, media: Media) -> list[Example]:

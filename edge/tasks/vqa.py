@@ -10,8 +10,6 @@ from edge.tasks.base import Predictions, Task
 
 
 class VqaTask(Task):
-    trainer = "edge.training.vqa:VqaTrainer"
-    objective = "edge.pruning.objectives:VqaObjective"
     outputs = "answers"
     stock_questions: ClassVar[tuple[str, ...]] = STOCK_QUESTIONS
 

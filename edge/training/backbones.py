@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from edge.models.backbone import Backbone
 from edge.models.base import Model
+from edge.models.hardware import mixed_precision
 from edge.runtime.feeds.host import HostFeed
 from edge.training.loop import Schedule, fit
-from edge.training.speed import mixed_precision
 
 _TURNS, _SHARPNESS, _DROP_RATE = 4, 16.0, 0.25
 

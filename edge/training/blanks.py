@@ -6,10 +6,10 @@ from pathlib import Path
 from edge.datasets.blanks import read_blanks
 from edge.datasets.examples import Example
 from edge.models.base import Vocabulary
+from edge.models.vocabulary import blank_vocabulary
 from edge.runtime.text import sentence_ids
 from edge.training.loop import Schedule
 from edge.training.trainer import hold_out
-from edge.training.vocabulary import blank_vocabulary
 from edge.training.vqa import VqaTrainer
 
 

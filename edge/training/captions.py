@@ -9,30 +9,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from edge.backends.reference import reference_pipeline
 from edge.datasets.captions import read_captions, read_official_validation
 from edge.datasets.examples import Example, by_source
 from edge.metrics.captions import caption_scores
 from edge.models.base import Vocabulary
 from edge.models.captioning import END, CaptionModel, CaptionSettings
-from edge.runtime.caption import CaptionPipeline
+from edge.models.hardware import mixed_precision
+from edge.models.reference import caption_features
+from edge.models.vocabulary import caption_vocabulary
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.host import HostFeed
 from edge.runtime.text import pad
 from edge.training.features import Features, encode_sources
 from edge.training.loop import Schedule, batches_by_length, fit
-from edge.training.speed import mixed_precision
 from edge.training.trainer import Trainer, hold_out
-from edge.training.vocabulary import caption_vocabulary
 
 log = logging.getLogger(__name__)
 
 Texts = dict[Path, list[list[int]]]
 """By input, the tokens of each of its captions."""
 
-_SCORING_BATCH, _SAMPLED, _MOST_HELD_OUT = 50, 2000, 512
+_SAMPLED, _MOST_HELD_OUT = 2000, 512
 _JOINT_IMAGES, _JOINT_SLOWER, _JOINT_SHORTER = 16, 30, 4
 
 
@@ -111,15 +110,6 @@ def _fit_jointly(model: CaptionModel, texts: Texts, schedule: Schedule, resume: 
 def score_features(model: CaptionModel, examples: Sequence[Example], features: Features) -> dict[str, float]:
     rows = torch.tensor([features.rows[example.source] for example in examples if example.source])
     return caption_scores(caption_features(model, features.take(rows)), [e.answers for e in examples])
-
-
-def caption_features(model: CaptionModel, features: Tensor) -> list[str]:
-    """The float model's captions, from what its encoder gave."""
-    stages = model.stages()
-    stages["encode"] = replace(stages["encode"], module=nn.Identity(), example=stages["prefill"].example)
-    with closing(reference_pipeline(model, stages)) as pipeline:
-        assert isinstance(pipeline, CaptionPipeline)
-        return [c.text for part in features.split(_SCORING_BATCH) for c in pipeline.infer(part.numpy())]
 
 
 def _tuned(model: CaptionModel, held_out: Sequence[Example], features: Features) -> dict[str, float]:

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from edge.calibration.plan import Plan
+from edge.calibration.config import QuantConfig
 from edge.datasets.classes import read_classes
 from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
-from edge.fewshot import fit_head
+from edge.metrics.fewshot import fit_head
 from edge.models.base import Model, Vocabulary
 from edge.models.classify_resnet import ClassifierSettings, ClassifyResnet, class_vocabulary
-from edge.progress import track
+from edge.models.quantization.calibrate import CALIBRATION_IMAGES, Budget, calibrate_on
 from edge.pruning.costs import block_shares
 from edge.pruning.objectives import ClassObjective
 from edge.pruning.policy import learn_policy
 from edge.pruning.samples import load_samples
-from edge.quantize import CALIBRATION_IMAGES, Budget, calibrate_on
 from edge.runtime.errors import EdgeError
+from edge.runtime.progress import track
 from edge.training.backbones import jittered, train_backbone
 from edge.training.features import encode_sources
 from edge.training.loop import Schedule
@@ -86,7 +86,7 @@ class ClassTrainer(Trainer):
             self.policy = learn_policy(objective, shares, saving, POLICY_PLANS).state_dict()
         return {"images": len(images), "classes": len(self._labels)}
 
-    def calibrate(self, model: Model, budget: Budget) -> Plan:
+    def calibrate(self, model: Model, budget: Budget) -> QuantConfig:
         """Half the images calibrate. The head has seen them all, so the check is on views of the others."""
         samples = load_samples(self.training, model.settings.media, CALIBRATION_IMAGES + _VIEWS)
         half = min(len(samples) // 2, CALIBRATION_IMAGES)

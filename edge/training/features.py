@@ -19,11 +19,11 @@ from torch import Tensor
 
 from edge.calibration.fuse import fuse
 from edge.models.base import Model, VqaModel
-from edge.progress import track
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.folders import cache_folder, write_file
 from edge.runtime.pipeline import batches
+from edge.runtime.progress import track
 
 log = logging.getLogger(__name__)
 

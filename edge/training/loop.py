@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from edge.progress import track
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import write_file
+from edge.runtime.progress import track
 
 log = logging.getLogger(__name__)
 

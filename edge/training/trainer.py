@@ -8,21 +8,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from edge.calibration.plan import Plan
+from edge.calibration.config import QuantConfig
 from edge.datasets.examples import Example, by_source
 from edge.models.base import Model, Settings, Vocabulary
 from edge.models.checkpoint import Checkpoint
-from edge.models.prompted import PromptedModel
-from edge.quantize import CHECK_IMAGES, Budget, calibrate
+from edge.models.quantization.calibrate import CHECK_IMAGES, Budget, calibrate
+from edge.pruning.plan import Goal
+from edge.pruning.run import prune
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.media import Features, FrameFeatures
-from edge.tasks import task_named
 from edge.training.loop import Schedule
 
 log = logging.getLogger(__name__)
@@ -67,6 +66,13 @@ class Trainer(ABC):
     ) -> None:
         self.finish(model, (record or {}) | asdict(schedule) | self.fit(model, schedule), budget)
 
+    def prune(self, source: Checkpoint, goal: Goal, budget: Budget, seed: int) -> None:
+        def retune(model: Model) -> None:
+            self.fit(model, self.schedule().gentler(seed), fresh=False)
+
+        model, record = prune(source, self.training, self.held_out, goal, retune, seed)
+        self.finish(model, source.training | {"pruning": record}, budget)
+
     def finish(self, model: Model, record: dict[str, Any], budget: Budget) -> None:
         """Saves the model at once, and again when it is calibrated."""
         for weight in model.parameters():
@@ -75,15 +81,15 @@ class Trainer(ABC):
         Checkpoint(model, None, record, policy=self.policy).save(self._out)
         if any(stage.quantizable for stage in model.stages().values()):
             try:
-                plan = self.calibrate(model, budget)
+                config = self.calibrate(model, budget)
             except EdgeError as error:
                 log.warning("the checkpoint has no INT8 calibration, so export will need --calib: %s", error)
             else:
-                Checkpoint(model, plan, record, policy=self.policy).save(self._out)
+                Checkpoint(model, config, record, policy=self.policy).save(self._out)
         for resume in self._resumes:
             resume.unlink(missing_ok=True)
 
-    def calibrate(self, model: Model, budget: Budget) -> Plan:
+    def calibrate(self, model: Model, budget: Budget) -> QuantConfig:
         return calibrate(model, self.training, self.held_out, budget)
 
     def _adopt_features(self, examples: Sequence[Example]) -> None:
@@ -109,15 +115,6 @@ class Trainer(ABC):
         key = hashlib.sha256(repr((*run, self.training, self.held_out)).encode()).hexdigest()[:12]
         self._resumes.append(self._out.with_name(f"{self._out.name}.{key}.resume"))
         return self._resumes[-1]
-
-
-def trainer_class(model: type[Model]) -> type[Trainer]:
-    if issubclass(model, PromptedModel):
-        raise EdgeError(
-            f"{model.name} is neither trained nor pruned here; export it, and give the bundle to a small "
-            "model's `edge train --teacher`"
-        )
-    return resolve_name(task_named(model.task).trainer)
 
 
 def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:

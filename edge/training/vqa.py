@@ -15,13 +15,13 @@ from edge.datasets.questions import read_questions
 from edge.metrics.vqa import accuracy, normalize, score
 from edge.models.base import Vocabulary, VqaModel
 from edge.models.layers import PooledModel
+from edge.models.vocabulary import question_vocabulary
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.text import pad, token_ids
-from edge.training.borrowing import CANDIDATES, borrow_photos
 from edge.training.features import Features, encode_sources
 from edge.training.loop import Schedule, batches_by_length, fit
+from edge.training.photo_retrieval import CANDIDATES, borrow_photos
 from edge.training.trainer import Trainer, hold_out
-from edge.training.vocabulary import question_vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from edge.calibration.accuracy_check import Check
 from edge.calibration.observers import Range
-from edge.calibration.search import Check
 from edge.calibration.statistics import Statistics
 
 _VECTORS = ("shifts", "gains", "means")
@@ -25,7 +25,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantConfig:
     observer: str
     images: int
     max_drop: float
@@ -33,7 +33,7 @@ class Plan:
     targets: dict[str, Precision]
 
     def pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The plan as a JSON document and named tensors."""
+        """As a JSON document and named tensors."""
         document = {"observer": self.observer, "images": self.images, "max_drop": self.max_drop}
         targets = {name: asdict(precision) for name, precision in self.targets.items()}
         tensors = {
@@ -46,7 +46,7 @@ class Plan:
         return {**document, "ranges": ranges, "targets": targets}, tensors
 
     @classmethod
-    def unpack(cls, document: dict[str, Any], tensors: dict[str, Tensor]) -> "Plan":
+    def unpack(cls, document: dict[str, Any], tensors: dict[str, Tensor]) -> "QuantConfig":
         def vectors(prefix: str) -> dict[str, Tensor]:
             return {
                 key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)

@@ -13,16 +13,16 @@ from filelock import FileLock
 
 from edge.datasets.examples import Example, by_source, row_examples
 from edge.datasets.rows import NoHeaderError, read_lines
-from edge.progress import track
 from edge.runtime.bundle import MANIFEST, Bundle
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import cache_folder, write_file
 from edge.runtime.loading import load
 from edge.runtime.media import Clips, Images, Media, PhotosOrClips, media_of
 from edge.runtime.pipeline import Result
+from edge.runtime.progress import track
 from edge.runtime.text import MAX_CHARACTERS
 from edge.tasks import task_named
-from edge.training.curiosity import Curiosity
+from edge.training.question_sampler import QuestionSampler
 
 log = logging.getLogger(__name__)
 
@@ -106,19 +106,17 @@ class Teacher:
             if task != "vqa":
                 yield from ([("", caption)] for caption in teacher.caption(source for source, _ in todo))
                 return
-            curiosity, names = Curiosity(listed, self.questions_each), iter(todo)
+            sampler, names = QuestionSampler(listed, self.questions_each), iter(todo)
 
             def follow_up(results: list[Result]) -> list[str]:
                 source, own = next(names)
-                return [] if own else curiosity.follow_up([result.text for result in results], source.name)
+                return [] if own else sampler.follow_up([result.text for result in results], source.name)
 
             interviews = teacher.interview(
-                ((source, own or curiosity.first) for source, own in todo), follow_up
+                ((source, own or sampler.first) for source, own in todo), follow_up
             )
             for (_, own), asked in zip(todo, interviews, strict=True):
-                yield [
-                    (question, result) for question, result in asked if own or curiosity.suited(result.text)
-                ]
+                yield [(question, result) for question, result in asked if own or sampler.suited(result.text)]
 
 
 def read_question_list(path: Path) -> list[Example]:

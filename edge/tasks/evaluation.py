@@ -14,11 +14,11 @@ import numpy as np
 from edge.datasets.captions import read_references
 from edge.datasets.examples import Example, by_source, parsing
 from edge.datasets.questions import read_questions
-from edge.fewshot import Episodes, episode_accuracy, with_interval
-from edge.progress import track
+from edge.metrics.fewshot import Episodes, episode_accuracy, with_interval
 from edge.runtime.classify import ClassifyPipeline
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.pipeline import Pipeline
+from edge.runtime.progress import track
 from edge.tasks import TASKS
 from edge.tasks.base import Predictions, Task
 

@@ -1,4 +1,4 @@
-"""Observes a stage's dense layers, and moves their inputs' outliers into their weights.
+"""SmoothQuant: observes a stage's dense layers, and moves their inputs' outliers into their weights.
 
 A few channels of a transformer are tens of times the rest, which would leave those a step or two of INT8.
 Each channel is centred, and divided by a gain that the weights take up.

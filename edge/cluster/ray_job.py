@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from edge.cli.requests import Request, records_of
 from edge.cluster.results import Records, in_parts
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.loading import load
+from edge.runtime.requests import Request, records_of
 
 log = logging.getLogger(__name__)
 

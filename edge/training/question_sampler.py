@@ -27,7 +27,7 @@ def _words(text: str) -> set[str]:
     return {word.removesuffix("s") for word in re.findall(r"[^\W\d]{3,}", text.lower())}
 
 
-class Curiosity:
+class QuestionSampler:
     """A list of up to `count` different questions is asked whole. An entry's answer shows its subject."""
 
     def __init__(self, listed: Sequence[Example], count: int) -> None:

@@ -1,17 +1,16 @@
-"""Two settings that each make PyTorch up to twice as fast on a CPU."""
-
-import ctypes
+"""The device that PyTorch runs on, and the float type that is quickest there."""
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from edge.runtime.gpu import require_gpu
 
 
-def keep_freed_memory() -> None:
-    """For the rest of the process. Otherwise glibc returns each large tensor, and faults it in again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+def torch_device(index: int) -> torch.device:
+    """That GPU, or the CPU on a machine with none."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    require_gpu(index)
+    return torch.device("cuda", index)
 
 
 def quick_dtype(device: torch.device) -> torch.dtype:

@@ -7,17 +7,17 @@ from itertools import cycle
 import numpy as np
 import torch
 
-from edge.backends.reference import ReferenceBackend, reference_pipeline
 from edge.calibration.int8 import TARGETS
 from edge.calibration.search import measure_sensitivity
-from edge.calibration.smoothing import DenseObserver, measure_dense_sensitivity
+from edge.calibration.smoothquant import DenseObserver, measure_dense_sensitivity
 from edge.calibration.statistics import Statistics, observe
 from edge.calibration.watch import Inputs
 from edge.datasets.decoding import Sample
 from edge.datasets.questions import STOCK_QUESTIONS
 from edge.models.base import Model
-from edge.progress import track
+from edge.models.reference import ReferenceBackend, reference_pipeline
 from edge.runtime.backends.contract import Tensor
+from edge.runtime.progress import track
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _as_inputs(samples: Sequence[np.ndarray]) -> np.ndarray:
     return np.resize(frames, (-(-len(frames) // count), *samples[0].shape))
 
 
-class _Watching(ReferenceBackend):
+class _ObservedBackend(ReferenceBackend):
     """Stages may share their layers, so each is watched only while it runs."""
 
     def __init__(self, model: Model) -> None:
@@ -84,7 +84,7 @@ def _observe_dense(model: Model, samples: Sequence[Sample], targets: Collection[
             requests.append((pixels, ["", *asked] if model.prompt and model.prompt.instruction else asked))
             pictures += len(pixels) if pixels.ndim == 4 else 1
     log.info("calibrating on %d images", pictures)
-    backend, hardware, found = _Watching(model), {name: TARGETS[name] for name in targets}, {}
+    backend, hardware, found = _ObservedBackend(model), {name: TARGETS[name] for name in targets}, {}
     with reference_pipeline(model, backend) as pipeline:
         for _ in track(pipeline.stream(requests), "observing", len(requests)):
             pass

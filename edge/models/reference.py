@@ -1,6 +1,8 @@
 """Runs stages in plain PyTorch, with INT8 simulated. The accuracy check uses it; users do not."""
 
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,18 +10,12 @@ import torch
 from edge.models.base import Model, Stage
 from edge.models.lowering import describe, run_stage
 from edge.runtime.backends.contract import Backend, Tensor
+from edge.runtime.caption import CaptionPipeline
 from edge.runtime.feeds.host import HostFeed
-from edge.runtime.gpu import require_gpu
 from edge.runtime.loading import make_pipeline
 from edge.runtime.pipeline import Pipeline
 
-
-def torch_device(index: int) -> torch.device:
-    """That GPU, or the CPU on a machine with none."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    require_gpu(index)
-    return torch.device("cuda", index)
+_SCORING_BATCH = 50
 
 
 class ReferenceBackend(Backend):
@@ -41,3 +37,14 @@ def reference_pipeline(model: Model, stages: Mapping[str, Stage] | Backend) -> P
     batch_size = max(8 // model.settings.preprocessing.images, 1)
     backend = stages if isinstance(stages, Backend) else ReferenceBackend(stages, batch_size)
     return make_pipeline(model.task, model.prompt, backend, feed, words.tokenizer, words.labels)
+
+
+def caption_features(model: Model, features: torch.Tensor) -> list[str]:
+    """The float model's captions, from what its encoder gave."""
+    stages = model.stages()
+    stages["encode"] = replace(
+        stages["encode"], module=torch.nn.Identity(), example=stages["prefill"].example
+    )
+    with closing(reference_pipeline(model, stages)) as pipeline:
+        assert isinstance(pipeline, CaptionPipeline)
+        return [c.text for part in features.split(_SCORING_BATCH) for c in pipeline.infer(part.numpy())]

@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import Any
 
-from edge.cli.printing import print_timed
+from edge.cli.output import print_timed
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.loading import load, require_known_task

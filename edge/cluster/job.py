@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from edge.cli.requests import Request, records_of
+from edge.cluster.ray_job import spread
 from edge.cluster.results import ResultFolder, in_parts
-from edge.cluster.spreading import spread
 from edge.runtime.bundle import Bundle
 from edge.runtime.loading import load
+from edge.runtime.requests import Request, records_of
 
 log = logging.getLogger(__name__)
 

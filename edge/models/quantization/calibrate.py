@@ -6,14 +6,15 @@ import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 
+from edge.calibration.config import Precision, QuantConfig
 from edge.calibration.observers import OBSERVERS
-from edge.calibration.plan import Plan, Precision
 from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
-from edge.judging import Judge
 from edge.models.base import Model, synthetic_inputs
-from edge.observing import observe_model
+from edge.models.quantization.observation import observe_model
+from edge.models.quantization.precision_search import PrecisionSearch
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
 
@@ -37,9 +38,20 @@ class Budget:
             raise EdgeError(f"--max-drop must be 0 or more, not {self.max_drop}")
 
 
+def calibrate_on_files(model: Model, calib: Path | None, data: Path | None, budget: Budget) -> QuantConfig:
+    """`calib` holds inputs to observe, and `data` labelled ones to check on. Either alone serves for both."""
+    task, media, words = model.task_spec, model.settings.media, model.vocabulary
+    labelled = (
+        task.in_terms_of(words.tokenizer, words.labels, task.read(data, "val", media)) if data else None
+    )
+    if calib:
+        return calibrate(model, task.read_unlabelled(calib, media), labelled, budget)
+    return calibrate(model, labelled or [], None, budget)
+
+
 def calibrate(
     model: Model, data: Sequence[Example], held_out: Sequence[Example] | None, budget: Budget
-) -> Plan:
+) -> QuantConfig:
     """Observes inputs of `data` and checks on others: those of `held_out`, or else a part of `data`."""
     seen: set[bytes] = set()
     media, samples = model.settings.media, _usable_samples(data, model.settings.media, seen)
@@ -56,31 +68,33 @@ def calibrate(
     return calibrate_on(model, observed, checked[: _most_checked(model)], budget)
 
 
-def calibrate_on(model: Model, observed: Sequence[Sample], checked: Sequence[Sample], budget: Budget) -> Plan:
-    plan = _observe(model, observed, budget)
-    judge = Judge(model, checked)
-    return replace(plan, targets={target: judge.search(plan, target) for target in budget.targets})
+def calibrate_on(
+    model: Model, observed: Sequence[Sample], checked: Sequence[Sample], budget: Budget
+) -> QuantConfig:
+    config = _observe(model, observed, budget)
+    searcher = PrecisionSearch(model, checked)
+    return replace(config, targets={target: searcher.search(config, target) for target in budget.targets})
 
 
-def calibrate_synthetic(model: Model, budget: Budget) -> Plan:
+def calibrate_synthetic(model: Model, budget: Budget) -> QuantConfig:
     """For random weights, whose accuracy means nothing: every layer is INT8."""
     inputs = synthetic_inputs(model.settings.media, 1 if model.prompt else MIN_IMAGES, seed=2).numpy()
     return _observe(model, [(pixels, []) for pixels in inputs], budget)
 
 
-def stored_plan(plan: Plan | None, budget: Budget) -> Plan:
+def stored_quant_config(config: QuantConfig | None, budget: Budget) -> QuantConfig:
     """A checkpoint's calibration, if the loss that was measured with it is within the budget."""
     remedy = "give inputs with --calib, or labelled ones with --data"
-    if plan is None:
+    if config is None:
         raise EdgeError(f"the checkpoint has no INT8 calibration for these settings; {remedy}")
     for target in budget.targets:
-        check = plan.targets[target].check if target in plan.targets else None
+        check = config.targets[target].check if target in config.targets else None
         if not check or not check.holds(budget.max_drop):
             raise EdgeError(
                 f"the stored {target} calibration ({check or 'unchecked'}) is not within --max-drop "
                 f"{budget.max_drop:g}; {remedy}"
             )
-    return plan
+    return config
 
 
 def _most_checked(model: Model) -> int:
@@ -91,7 +105,7 @@ def _most_checked(model: Model) -> int:
     )
 
 
-def _observe(model: Model, samples: Sequence[Sample], budget: Budget) -> Plan:
+def _observe(model: Model, samples: Sequence[Sample], budget: Budget) -> QuantConfig:
     try:
         observed, images = observe_model(model, samples, budget.observer, budget.targets)
     except ValueError as error:
@@ -101,7 +115,7 @@ def _observe(model: Model, samples: Sequence[Sample], budget: Budget) -> Plan:
         for target, noise in by_target.items():
             targets[target].sensitivity.update({f"{stage}/{layer}": value for layer, value in noise.items()})
     stages = {stage: statistics for stage, (statistics, _) in observed.items()}
-    return Plan(budget.observer, images, budget.max_drop, stages, targets)
+    return QuantConfig(budget.observer, images, budget.max_drop, stages, targets)
 
 
 def _usable_samples(examples: Sequence[Example], media: Media, seen: set[bytes]) -> Iterator[Sample]:

@@ -39,7 +39,7 @@ def summarize(
     device: Device = 0,
 ) -> None:
     """Sort photos, clips or captions by topic, and sum up each topic."""
-    from edge.cli.printing import printable
+    from edge.cli.output import printable
     from edge.summaries import album
     from edge.summaries.files import read_entries
     from edge.summaries.page import render_page
@@ -71,7 +71,7 @@ def _without_nulls(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _captioned(
     bundle: Path, source: Path, every: float, options: dict[str, Any], failed: list[str]
 ) -> "Iterator[Entry]":
-    from edge.cli.printing import printable
+    from edge.cli.output import printable
     from edge.datasets.files import files_in
     from edge.runtime.bundle import Bundle
     from edge.summaries.album import Entry

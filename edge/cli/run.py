@@ -1,0 +1,75 @@
+"""`edge run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from edge import runtime
+from edge.cli.options import (
+    AsJson,
+    Backend,
+    BatchSize,
+    BundlePath,
+    Device,
+    Feed,
+    Inputs,
+    Kernels,
+    Manifest,
+    Questions,
+    load_options,
+)
+from edge.runtime.errors import EdgeError
+
+
+def run(
+    bundle: BundlePath,
+    inputs: Inputs = None,
+    question: Questions = None,
+    manifest: Manifest = None,
+    every: Annotated[
+        float | None, Option(metavar="SECONDS", help="Timed captions of one file, camera or RTSP address.")
+    ] = None,
+    vtt: Annotated[bool, Option("--vtt", help="With --every, print WebVTT subtitles.")] = False,
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="Save JSON Lines here. A restart skips what is done.")
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="[ADDRESS]", help="Run on Ray: `auto`, HOST:PORT, or a new local cluster.")
+    ] = None,
+    backend: Backend = "auto",
+    feed: Feed = "auto",
+    kernels: Kernels = True,
+    batch_size: BatchSize = None,
+    device: Device = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Run a model on images or videos."""
+    from edge.cli.requests import gather_requests, run_requests
+    from edge.runtime.bundle import Bundle
+
+    inputs, opened = inputs or [], Bundle(bundle)
+    options = load_options(backend, feed, kernels, batch_size, device)
+    if vtt and (as_json or every is None):
+        raise EdgeError("--vtt goes with --every, and not with --json")
+    if ray and (not output or device):
+        raise EdgeError("--ray needs --output, the folder for its results, and chooses the devices itself")
+    if every is not None:
+        from edge.cli.watch import watch
+
+        if len(inputs) != 1 or manifest or question or output:
+            raise EdgeError("--every takes one file, camera or address, and no question or --output")
+        whole = watch(opened, inputs[0], every, "json" if as_json else "vtt" if vtt else "text", options)
+    elif output:
+        from edge.cluster.job import save_results
+
+        whole = save_results(
+            opened, gather_requests(opened, inputs, question or [], manifest), output, ray, options
+        )
+    else:
+        requests = gather_requests(opened, inputs, question or [], manifest)
+        alone = len(inputs) == len(question or [""]) == 1 and not manifest and not Path(inputs[0]).is_dir()
+        with runtime.load(bundle, **options) as pipeline:
+            whole = run_requests(pipeline, requests, as_json, alone)
+    if not whole:
+        raise Exit(1)

@@ -1,0 +1,123 @@
+"""`edge train` and `edge prune`, which make checkpoints."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edge.cli.options import (
+    Changes,
+    CheckpointPath,
+    Device,
+    Epochs,
+    LearningRate,
+    MaxDrop,
+    ModelName,
+    Observer,
+    Regions,
+    SourceCheckpoint,
+    TrainingBatch,
+    TrainingData,
+    parse_changes,
+)
+from edge.models import model_class, require_model
+from edge.runtime.errors import EdgeError
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    model: ModelName,
+    data: TrainingData,
+    out: CheckpointPath,
+    teacher: Annotated[Path | None, Option(help="A bundle that labels the inputs of --data.")] = None,
+    questions: Annotated[Path | None, Option(help="A file of questions for the teacher to answer.")] = None,
+    questions_each: Annotated[int, Option(help="The most that it is asked about one photo.")] = 40,
+    labelled: Annotated[
+        list[Path] | None, Option(help="With --teacher, data to learn from as it is. Repeatable.")
+    ] = None,
+    epochs: Epochs = None,
+    batch_size: TrainingBatch = None,
+    learning_rate: LearningRate = None,
+    seed: int = 0,
+    max_drop: MaxDrop = 1.0,
+    observer: Observer = "mse",
+    regions: Regions = None,
+    changes: Changes = None,
+    device: Device = 0,
+) -> None:
+    """Train a model and calibrate it for INT8. If it is stopped, the same command resumes."""
+    require_model(model)
+    if not teacher and (questions or labelled):
+        raise EdgeError("--questions and --labelled go with --teacher")
+
+    from edge.models.checkpoint import check_destination
+    from edge.models.hardware import torch_device
+    from edge.models.quantization.calibrate import Budget
+    from edge.runtime.machine import keep_freed_memory
+    from edge.training.loop import Schedule
+    from edge.training.registry import trainer_class
+    from edge.training.teacher import Teacher
+
+    check_destination(out)
+    keep_freed_memory()
+    cls = model_class(model)
+    budget = Budget(max_drop, observer)
+    kind = trainer_class(cls)
+    settings = cls.defaults.changed(parse_changes(changes, regions))
+    record = {}
+    if teacher:
+        Schedule(1, 1, 1.0).changed(epochs, batch_size, learning_rate, seed)  # Refused before the long part.
+        for path in labelled or []:
+            path.stat()
+        labeller = Teacher(teacher, questions, questions_each, device)
+        data = [labeller.label(cls.task, settings.media, data), *(labelled or [])]
+        record = labeller.describe()
+    trainer = kind(data, settings, out)
+    schedule = trainer.schedule().changed(epochs, batch_size, learning_rate, seed)
+    trainer.train(trainer.new_model(cls, seed).to(torch_device(device)), schedule, budget, record)
+    int8 = " --int8" if trainer.settings.backbone else ""
+    log.info("wrote %s; next: edge export --model %s --checkpoint %s%s", out, model, out, int8)
+
+
+def prune(
+    model: ModelName,
+    data: TrainingData,
+    out: CheckpointPath,
+    checkpoint: SourceCheckpoint = None,
+    speedup: Annotated[
+        float | None, Option(help="How many times as fast the backbone must be. By default 1.3.")
+    ] = None,
+    max_loss: Annotated[
+        float | None, Option(help="Instead, the points of accuracy that pruning may lose.")
+    ] = None,
+    seed: int = 0,
+    max_drop: MaxDrop = 1.0,
+    observer: Observer = "mse",
+    changes: Changes = None,
+    device: Device = 0,
+) -> None:
+    """Drop residual blocks, fit the head to what is left, and calibrate for INT8."""
+    require_model(model)
+
+    from edge.models.checkpoint import check_destination
+    from edge.models.hardware import torch_device
+    from edge.models.quantization.calibrate import Budget
+    from edge.models.sources import STARTERS, find_checkpoint
+    from edge.pruning.plan import Goal
+    from edge.runtime.machine import keep_freed_memory
+    from edge.training.registry import trainer_class
+
+    if out.resolve().is_relative_to((checkpoint or STARTERS).resolve()):
+        raise EdgeError("pruning never changes its input checkpoint; choose another --out")
+    check_destination(out)
+    keep_freed_memory()
+    goal = Goal(1.3 if speedup is None and max_loss is None else speedup, max_loss)
+    budget = Budget(max_drop, observer)
+    kind = trainer_class(model_class(model))
+    source = find_checkpoint(model, checkpoint, parse_changes(changes))
+    trainer = kind(data, source.model.settings, out)
+    source.model.to(torch_device(device))
+    trainer.prune(source, goal, budget, seed)
+    log.info("wrote %s; next: edge export --model %s --checkpoint %s --int8", out, model, out)

@@ -1,0 +1,91 @@
+"""Compares quantized models with the float model, and searches for the layers to leave in float."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+
+from edge.calibration.accuracy_check import AccuracyCheck, Check
+from edge.calibration.config import Precision, QuantConfig
+from edge.calibration.search import BudgetError, search
+from edge.datasets.decoding import Sample
+from edge.datasets.examples import Example
+from edge.models.base import Model, Stage
+from edge.models.lowering import lower_stages
+from edge.models.reference import ReferenceBackend, reference_pipeline
+from edge.runtime.backends.contract import Tensor
+from edge.runtime.errors import EdgeError
+from edge.runtime.progress import track
+
+log = logging.getLogger(__name__)
+
+_STOCK_EACH, _MOST_QUESTIONS = 6, 4096
+
+
+class _EncoderCache(ReferenceBackend):
+    """Takes what `encode` gives from `encoded`, or else adds it there."""
+
+    def __init__(self, stages: Mapping[str, Stage], encoded: list[dict[str, Tensor]]) -> None:
+        super().__init__(stages, 1)
+        self._encoded, self._calls = encoded, 0
+
+    def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if stage != "encode":
+            return super().run(stage, inputs)
+        if self._calls == len(self._encoded):
+            self._encoded.append(super().run(stage, inputs))
+        self._calls += 1
+        return self._encoded[self._calls - 1]
+
+
+def _with_questions(samples: Sequence[Sample], stock_questions: Sequence[str]) -> list[Sample]:
+    """A sample that has no question or label of its own gets some stock questions."""
+    stock, stock_each = cycle(stock_questions), min(len(stock_questions), _STOCK_EACH)
+    most_each = _MOST_QUESTIONS // len(samples)
+    asked = []
+    for pixels, examples in samples:
+        own = [example for example in examples if example.question or example.answers][:most_each]
+        asked.append((pixels, own or [Example(None, text) for text in islice(stock, stock_each)]))
+    return asked
+
+
+class PrecisionSearch:
+    """Every model gets the same inputs and questions."""
+
+    def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
+        task = model.task_spec
+        self._model = model
+        self._samples = _with_questions(samples, task.stock_questions)
+        self._encoded: dict[object, list[dict[str, Tensor]]] = {}
+        examples = [example for _, group in self._samples for example in group]
+        allowed = model.changes_per_point or task.changes_per_point
+        self._check = AccuracyCheck(task, examples, self._predict("cpu", None), allowed)
+
+    def search(self, config: QuantConfig, target: str) -> Precision:
+        precision = config.targets[target]
+
+        def check(float_layers: Sequence[str]) -> Check:
+            candidate = replace(config, targets={target: replace(precision, float_layers=list(float_layers))})
+            result = self._check.compare(self._predict(target, candidate))
+            log.info("%s variant with %d layers in float: %s", target, len(float_layers), result)
+            return result
+
+        ranked = sorted(precision.sensitivity, key=lambda layer: -precision.sensitivity[layer])
+        try:
+            return Precision(precision.sensitivity, *search(ranked, check, config.max_drop))
+        except BudgetError as error:
+            raise EdgeError(f"{error}; raise --max-drop, or export without --int8") from error
+
+    def _predict(self, target: str, config: QuantConfig | None) -> list[str | None]:
+        runner: Mapping[str, Stage] | ReferenceBackend
+        runner = stages = lower_stages(self._model, target, config, simulate=True)
+        if config and self._model.prompt:  # Most of the time goes on an encoder that a search seldom changes.
+            key = target, *config.targets[target].float_layers_of("encode")
+            self._encoded = {key: self._encoded.get(key, [])}
+            runner = _EncoderCache(stages, self._encoded[key])
+        with reference_pipeline(self._model, runner) as pipeline:
+            results = pipeline.stream(
+                (pixels, [e.question for e in examples]) for pixels, examples in self._samples
+            )
+            groups = track(results, "checking accuracy", len(self._samples))
+            return [None if answer.error else answer.text for answers in groups for answer in answers]

@@ -1,0 +1,27 @@
+"""Which trainer a model gets."""
+
+from edge.models.base import Model
+from edge.models.prompted import PromptedModel
+from edge.runtime.errors import EdgeError
+from edge.training.blanks import BlankTrainer
+from edge.training.captions import CaptionTrainer
+from edge.training.classes import ClassTrainer
+from edge.training.trainer import Trainer
+from edge.training.vqa import VqaTrainer
+
+TRAINERS: dict[str, type[Trainer]] = {
+    "vqa": VqaTrainer,
+    "blank": BlankTrainer,
+    "caption": CaptionTrainer,
+    "classify": ClassTrainer,
+}
+"""By task."""
+
+
+def trainer_class(model: type[Model]) -> type[Trainer]:
+    if issubclass(model, PromptedModel):
+        raise EdgeError(
+            f"{model.name} is neither trained nor pruned here; export it, and give the bundle to a small "
+            "model's `edge train --teacher`"
+        )
+    return TRAINERS[model.task]

@@ -1,0 +1,114 @@
+"""The whole way to a bundle: find the weights, calibrate them, write the graphs, and build engines.
+
+PyTorch takes seconds to import, so it is loaded only once the arguments have been checked.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from edge.models import model_class, require_model
+from edge.runtime.errors import EdgeError
+
+if TYPE_CHECKING:
+    from edge.calibration.config import QuantConfig
+    from edge.models.checkpoint import Checkpoint
+    from edge.models.quantization.calibrate import Budget
+
+
+def export(
+    model: str | None = None,
+    *,
+    checkpoint: str | Path | None = None,
+    out: str | Path | None = None,
+    int8: bool = False,
+    fp8: bool = False,
+    target: str | None = None,
+    calib: str | Path | None = None,
+    data: str | Path | None = None,
+    max_drop: float = 1.0,
+    observer: str | None = None,
+    random_weights: bool = False,
+    settings: Mapping[str, object] | None = None,
+    device: int = 0,
+) -> Path:
+    """Writes a bundle and returns its folder, or raises `EdgeError`.
+
+    The arguments are the options of `edge export`, and `settings` holds those of `--set`. A checkpoint from
+    `edge train` or `edge prune` needs no `model`.
+    """
+    from edge.runtime.bundle import check_destination
+
+    checkpoint, calib, data = (Path(path) if path else None for path in (checkpoint, calib, data))
+    quantized, has_inputs = int8 or fp8, bool(calib or data)
+    if target not in (None, "gpu", "cpu"):
+        raise EdgeError(f"unknown target {target!r}; choose gpu or cpu")
+    if fp8 and (int8 or target == "cpu"):
+        raise EdgeError("--fp8 is for the gpu variant, in place of --int8")
+    if not quantized and (has_inputs or observer):
+        raise EdgeError("--calib, --data and --observer are for INT8; add --int8")
+    if random_weights and checkpoint:
+        raise EdgeError("give either --checkpoint or --random-weights")
+    if observer and not (has_inputs or random_weights):
+        raise EdgeError("--observer needs inputs to observe; add --calib or --data")
+    name = _model_name(model, checkpoint)
+    out = Path(out or Path("bundles", name))
+    check_destination(out)
+
+    from edge.export.bundling import build_engines_if_possible, export_bundle
+    from edge.models.quantization.calibrate import Budget
+    from edge.models.sources import find_checkpoint, random_checkpoint
+
+    _require_supported(name, fp8, observer)
+    variants = [target] if target else ["gpu", "cpu"]
+    targets = ["fp8" if fp8 and variant == "gpu" else variant for variant in variants]
+    budget = Budget(max_drop, observer or "mse", targets)
+    changes = {key: str(value) for key, value in (settings or {}).items()}
+    source = (
+        random_checkpoint(name, changes) if random_weights else find_checkpoint(name, checkpoint, changes)
+    )
+    config = _quant_config(source, calib, data, budget, device) if quantized else None
+    bundle = export_bundle(replace(source, quant_config=config), out, targets, checked_now=has_inputs)
+    build_engines_if_possible(bundle, device)
+    return out
+
+
+def _model_name(model: str | None, checkpoint: Path | None) -> str:
+    if model is None:
+        if checkpoint is None:
+            raise EdgeError("name a model or a checkpoint to export")
+        from edge.models.checkpoint import model_name_in
+
+        model = model_name_in(checkpoint)
+    require_model(model)
+    return model
+
+
+def _require_supported(name: str, fp8: bool, observer: str | None) -> None:
+    from edge.models.prompted import PromptedModel
+
+    transformer = issubclass(model_class(name), PromptedModel)
+    if fp8 and not transformer:
+        raise EdgeError(f"--fp8 is for transformers; export {name} with --int8")
+    if observer and transformer:
+        raise EdgeError(f"--observer is for convolutions, and {name} has none")
+
+
+def _quant_config(
+    source: "Checkpoint", calib: Path | None, data: Path | None, budget: "Budget", device: int
+) -> "QuantConfig":
+    """A new calibration if there are inputs for one, and else the checkpoint's own."""
+    from edge.models.hardware import torch_device
+    from edge.models.quantization import calibrate
+
+    model = source.model
+    if not any(stage.quantizable for stage in model.stages().values()):
+        raise EdgeError("this model has no convolutions to quantize; export it without --int8")
+    if calib or data:
+        config = calibrate.calibrate_on_files(model.to(torch_device(device)), calib, data, budget)
+        model.cpu()
+        return config
+    if source.random_weights:
+        return calibrate.calibrate_synthetic(model, budget)
+    return calibrate.stored_quant_config(source.quant_config, budget)

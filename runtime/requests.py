@@ -1,0 +1,27 @@
+"""One input with its questions, and the records that a pipeline gives for a stream of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import tee
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edge.runtime.errors import InputError
+from edge.runtime.pipeline import Pipeline
+from edge.runtime.records import as_record
+from edge.runtime.vqa import Answer
+
+
+class Request(NamedTuple):
+    name: str
+    source: str | Path | InputError
+    questions: Sequence[str]
+
+
+def records_of(pipeline: Pipeline[Any], requests: Iterable[Request]) -> Iterator[dict[str, Any]]:
+    """What `--json` prints for each question of each request."""
+    ahead, behind = tee(requests)
+    stream = pipeline.stream((request.source, request.questions) for request in ahead)
+    for results, request in zip(stream, behind, strict=True):
+        for question, result in zip(request.questions, results, strict=True):
+            asked = {"question": question} if isinstance(result, Answer) else {}
+            yield {"input": request.name, **asked, **as_record(result)}
