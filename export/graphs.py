@@ -14,6 +14,7 @@ from onnx import helper, inliner
 from onnxscript import opset20, optimizer
 
 from edge.export import blocks
+from edge.export.rules import cast_pixels_first
 from edge.models.base import Stage
 from edge.models.lowering import run_stage
 from edge.runtime.backends.cpu import open_session
@@ -64,6 +65,7 @@ def to_onnx(stage: Stage) -> onnx.ModelProto:
     graph = simplify(graph) if (simplify := _simplifier()) else graph
     if fixed := [value.name for value in graph.graph.input if value.type.tensor_type.shape.dim[0].dim_value]:
         raise EdgeError(f"the model's code fixes the batch size of {fixed[0]}; use x.shape[0], not len(x)")
+    cast_pixels_first(graph.graph)
     _strip_metadata(graph)
     return graph
 

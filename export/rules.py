@@ -31,10 +31,26 @@ def violations(model: onnx.ModelProto) -> list[str]:
     return found + [f"{node.op_type} {node.name}: {fault}" for node in nodes for fault in rules.of(node)]
 
 
+def cast_pixels_first(graph: onnx.GraphProto) -> None:
+    """Has `Shape` read a uint8 input after its `Cast`. The exporter reads every size from the inputs."""
+    for name in _uint8_inputs(graph):
+        readers = [node for node in graph.node if name in node.input]
+        cast = next((node for node in readers if node.op_type == "Cast"), None)
+        shapes = [node for node in readers if node.op_type == "Shape"]
+        if cast and shapes:
+            for node in shapes:
+                node.input[0] = cast.output[0]
+            graph.node.sort(key=lambda node: name not in node.input)
+
+
+def _uint8_inputs(graph: onnx.GraphProto) -> set[str]:
+    return {value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.UINT8}
+
+
 class _Rules:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
-        self._pixels = {v.name for v in graph.input if v.type.tensor_type.elem_type == onnx.TensorProto.UINT8}
+        self._pixels = _uint8_inputs(graph)
         self._writer = {name: node for node in graph.node for name in node.output}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in graph.node:
@@ -44,8 +60,8 @@ class _Rules:
     def of(self, node: NodeProto) -> Iterator[str]:
         if node.domain not in ("", "ai.onnx"):
             yield "it is not a standard operator"
-        if self._pixels.intersection(node.input) and node.op_type not in ("Cast", "Shape"):
-            yield "a uint8 input must be cast before anything else"
+        if self._pixels.intersection(node.input) and node.op_type != "Cast":
+            yield "a uint8 input may feed only a Cast"
         if node.op_type in _BANNED:
             yield _BANNED[node.op_type]
         elif node.op_type in (_Q, _DQ):
