@@ -3,9 +3,16 @@
 import runpy
 from pathlib import Path
 
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, __version__, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
+
+# Before 22.3, pip lets a system's setuptools into the build. One this old cannot read pyproject.toml, and
+# would install a package named UNKNOWN, with no dependencies and no command.
+if int(__version__.partition(".")[0]) < 61:
+    raise SystemExit(
+        f"error: setuptools {__version__} cannot build edge; first run: pip install --upgrade pip"
+    )
 
 MAPPED = ("calibration", "cpp_ext", "export", "runtime")
 kernels = runpy.run_path("cpp_ext/build.py")
