@@ -1,13 +1,23 @@
-"""`edge doctor`: what this machine has, what will be used, and the remedy for each gap."""
+"""`edge doctor`: what this machine has, what will be used, and the remedy for each gap.
 
+Whatever starts a driver or a vendor's library runs in a process of its own, since those can abort or hang.
+"""
+
+import multiprocessing
+import os
 import platform
+import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from importlib.resources import files
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Literal
 
 from edge.cpp_ext.build import KernelError, find_nvcc
@@ -25,6 +35,8 @@ from edge.runtime.media import Clips, Images, Media, media_of
 _TEGRA = Path("/etc/nv_tegra_release")
 _BASE = ("onnxruntime", "numpy", "pillow", "av", "cuda-bindings")
 _EXTRAS = {"export": "torch", "summarize": "scikit-learn", "serve": "fastapi", "ray": "ray"}
+_START_SECONDS = 120
+"""How long a library may take to start. Only a probe, which may build engines, can need more."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,75 @@ class Finding:
         return self.status == "ok"
 
 
-def examine(bundle: Bundle | None, device: int) -> Iterator[Finding]:
+def examine(bundle: Bundle | None, device: int, timeout: float) -> Iterator[Finding]:
+    """A check that takes more than `timeout` seconds has hung."""
+    yield from _installation()
+    start_timeout = min(timeout, _START_SECONDS)
+    yield (gpu := _isolated("GPU", partial(_gpu, device), start_timeout))
+    yield (engines := _isolated("TensorRT", _tensorrt, start_timeout))
+    yield _kernels()
+    if bundle:
+        works = {}
+        for name, (_, variant, _) in BACKENDS.items():
+            subject, lacks_gpu = f"{name} backend", variant == "gpu" and not gpu.ok
+            if cause := ruled_out(bundle, name) or (gpu.state if lacks_gpu else None):
+                finding = Finding(subject, f"not tried: {cause}", "absent")
+            else:
+                finding = _isolated(subject, partial(_probe, bundle.path, name, device), timeout)
+            works[name] = finding.ok
+            yield finding
+    else:
+        yield (cpu := _isolated("ONNX Runtime", _onnxruntime, start_timeout))
+        has_triton = bool(find_spec("triton"))
+        works = {"tensorrt": gpu.ok and engines.ok, "cuda": gpu.ok and has_triton, "cpu": cpu.ok}
+    chosen = next((name for name in AUTO if works[name]), None)
+    yield Finding(
+        "will use", f"the {chosen} backend" if chosen else "no backend", "ok" if chosen else "failed"
+    )
+    for media in [media_of(bundle.manifest.preprocessing)] if bundle else [Images(224), Clips(224, 8)]:
+        if chosen in ("cpu", None):
+            yield _feed(media, None)
+        else:
+            yield _isolated(f"{media.noun} feed", partial(_feed, media, device), start_timeout)
+
+
+def _isolated(subject: str, check: Callable[[], Finding], timeout: float) -> Finding:
+    """What a check finds in a new process, or how that process ended."""
+    context = multiprocessing.get_context("spawn")
+    reader, writer = context.Pipe(duplex=False)
+    with reader, writer, NamedTemporaryFile("r", errors="replace") as output:
+        process = context.Process(target=_run_check, args=(check, writer, output.name))
+        process.start()
+        try:
+            process.join(timeout)
+            status = process.exitcode
+        finally:
+            process.kill()
+        if status == 0 and reader.poll():
+            return reader.recv()
+        last_words = output.read().strip().splitlines()[-1:]
+    if status is None:
+        remedy = "if it was still building engines, run `edge build` first, or raise --timeout"
+        return Finding(subject, f"did not finish in {timeout:g} s", "failed", remedy)
+    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return Finding(subject, ": ".join([f"crashed ({ending})", *last_words]), "failed", _crash_remedy(status))
+
+
+def _run_check(check: Callable[[], Finding], writer: Connection, output: str) -> None:
+    with Path(output).open("w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    writer.send(check())
+
+
+def _crash_remedy(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "memory probably ran out; stop other programs, or `edge build` with a smaller --max-batch"
+    general = "reinstall that library, or name a --backend that passes, since `auto` may crash too"
+    return f"choose a power mode with all cores online (nvpmodel), {general}" if _TEGRA.exists() else general
+
+
+def _installation() -> Iterator[Finding]:
     board = f", {_TEGRA.read_text().partition(', GCID')[0].lstrip('# ')}" if _TEGRA.exists() else ""
     system = f"Python {platform.python_version()}, {usable_cores()} {platform.machine()} cores{board}"
     yield Finding("edge", f"{_version('edge') or 'from source'} on {system}")
@@ -51,20 +131,6 @@ def examine(bundle: Bundle | None, device: int) -> Iterator[Finding]:
             yield Finding(
                 f"{extra} extra", "not installed", "absent", f"if you need it, pip install '.[{extra}]'"
             )
-    yield (gpu := _gpu(device))
-    yield (engines := _tensorrt())
-    yield _kernels()
-    works = {"tensorrt": gpu.ok and engines.ok, "cuda": gpu.ok and bool(find_spec("triton")), "cpu": True}
-    if bundle:
-        for name in BACKENDS:
-            yield (probe := _probe(bundle, name, device))
-            works[name] = probe.ok
-    chosen = next((name for name in AUTO if works[name]), None)
-    yield Finding(
-        "will use", f"the {chosen} backend" if chosen else "no backend", "ok" if chosen else "failed"
-    )
-    for media in [media_of(bundle.manifest.preprocessing)] if bundle else [Images(224), Clips(224, 8)]:
-        yield _feed(media, None if chosen in ("cpu", None) else device)
 
 
 def _version(package: str) -> str | None:
@@ -112,12 +178,17 @@ def _kernels() -> Finding:
     return Finding("C++ kernels", "built; a GPU backend uses each where it measures faster")
 
 
-def _probe(bundle: Bundle, name: str, device: int) -> Finding:
+def _onnxruntime() -> Finding:
+    from edge.runtime.backends.cpu import open_session
+
+    open_session(Path(str(files("onnxruntime.datasets") / "sigmoid.onnx")))
+    return Finding("ONNX Runtime", "starts")
+
+
+def _probe(path: Path, name: str, device: int) -> Finding:
     subject, start = f"{name} backend", time.perf_counter()
-    if cause := ruled_out(bundle, name):
-        return Finding(subject, f"not tried: {cause}", "absent")
     try:
-        open_backend(bundle, name, Options(device, batch_size=1)).close()
+        open_backend(Bundle(path), name, Options(device, batch_size=1)).close()
     except EdgeError as error:
         if isinstance(error.__cause__, UnavailableError):
             return Finding(subject, f"not tried: {error.__cause__}", "absent")

@@ -1,15 +1,21 @@
 """`edge profile`, `edge doctor`, and what differs on a Jetson."""
 
 import json
+import multiprocessing
 import os
+import shutil
+import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import edge
+from edge import doctor
 from edge.runtime import engines, tracing
 from edge.runtime.bundle import Bundle
-from tests.conftest import COLOURS, HAS_GPU
+from tests.conftest import COLOURS, HAS_GPU, Outcome
 
 
 def profile(cli, bundle, photos, tmp_path, *options):
@@ -69,7 +75,33 @@ def test_the_doctor_names_gaps_and_finds_a_damaged_bundle(cli, bundle_copy):
     assert result.status == 1 and "copy the bundle" in findings(result)["cpu backend"]["remedy"]
 
 
-def test_a_jetson_reads_pixels_in_place_and_builds_within_its_memory(cli, bundle, photos, driver):
+def test_a_library_that_aborts_is_a_finding_of_the_doctor(tmp_path):
+    """As ONNX Runtime has done on Orins. The doctor itself must never import it."""
+    (tmp_path / "onnxruntime.py").write_text("import os; os.write(2, b'no such core'); os.abort()")
+    shutil.unpack_archive(Path(__file__).parent / "stored/format-1.tar.xz", tmp_path)
+    path = os.pathsep.join([str(Path(edge.__file__).parents[1]), *sys.path])
+    for arguments, subject in (([], "ONNX Runtime"), (["bundle"], "cpu backend")):
+        ended = subprocess.run(
+            [sys.executable, "-m", "edge", "doctor", "--json", *arguments],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+        )
+        found = findings(Outcome(ended.returncode, ended.stdout, ended.stderr))
+        assert ended.returncode == 1 and found[subject]["state"] == "crashed (Aborted): no such core"
+        assert found["will use"]["state"] == "no backend"
+
+
+def test_a_check_that_hangs_is_stopped():
+    finding = doctor._isolated("cpu backend", signal.pause, 0.1)
+    assert (finding.state, finding.status) == ("did not finish in 0.1 s", "failed")
+    assert all(child.join(60) or child.exitcode == -9 for child in multiprocessing.active_children())
+
+
+def test_a_jetson_reads_pixels_in_place_and_builds_within_its_memory(
+    cli, bundle, photos, driver, monkeypatch
+):
     driver.integrated, driver.capability = True, (8, 7)
     with edge.load(bundle, backend="tensorrt", feed="host", kernels=False) as vqa:
         assert [answer.text for answer in vqa.answer(photos[:20], "What colour is it?")] == [*COLOURS] * 5
@@ -79,5 +111,6 @@ def test_a_jetson_reads_pixels_in_place_and_builds_within_its_memory(cli, bundle
         assert driver.calls[-3:-1] == ["cuGraphLaunch", "cuEventRecord"]
         assert not any("Memcpy" in name for name in driver.calls)
     assert not driver.live
+    monkeypatch.setattr(doctor, "_isolated", lambda subject, check, timeout: check())  # The driver is here.
     found = findings(cli("doctor", bundle, "--json"))
     assert "shared memory" in found["GPU"]["state"] and "passes" in found["tensorrt backend"]["state"]

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 
 from edge.cli.options import (
     AsJson,
@@ -17,6 +17,9 @@ def doctor(
     bundle: Annotated[
         Path | None, Argument(metavar="[BUNDLE]", help="Run its probe on each backend.")
     ] = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", min=0.01, max=86400, help="When a check counts as hung.")
+    ] = 900,
     device: Device = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -25,7 +28,7 @@ def doctor(
     from edge.runtime.bundle import Bundle
 
     findings = []
-    for finding in examine(Bundle(bundle) if bundle else None, device):
+    for finding in examine(Bundle(bundle) if bundle else None, device, timeout):
         findings.append(finding)
         if not as_json:
             remedy = f"\n{'':24}remedy: {finding.remedy}" if finding.remedy else ""
