@@ -16,6 +16,12 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from edge.bench.compilation import (
+    COMPILED_PEERS,
+    EagerFallbackError,
+    compiler_settings,
+    forget_compiled_code,
+)
 from edge.bench.systems import Steps, bare_engine_steps, pipeline_steps
 from edge.bench.workload import Workload, load_workload
 from edge.runtime.backends.graphs import GraphBackend
@@ -54,7 +60,8 @@ def run_bench(
     bundle, theirs = Bundle(path), Bundle(baseline or path)
     if len({(b.manifest.model, b.manifest.preprocessing, b.digest(TOKENIZER)) for b in (bundle, theirs)}) > 1:
         raise EdgeError("the baseline must be the same model, with the same inputs and vocabulary")
-    with load(path, **options) as pipeline:
+    # At a size that is timed, so that nothing is built or compiled only to learn these names.
+    with load(path, **options | {"batch_size": batch_sizes[0] if batch_sizes else None}) as pipeline:
         backend = pipeline.backend
         hardware = (
             backend.gpu.name
@@ -84,7 +91,12 @@ def run_bench(
                 for name in (name for name in known if name in (peers or known) and name not in skipped):
                     log.info("preparing %s for batch %d", name, batch)
                     try:
-                        systems[name] = _warmed(field.steps(name, ours, work, open_pipeline))
+                        with compiler_settings(name):
+                            if name in COMPILED_PEERS:
+                                stack.callback(forget_compiled_code)
+                            systems[name] = _warmed(field.steps(name, ours, work, open_pipeline))
+                    except EagerFallbackError:
+                        raise
                     except Exception as error:  # A peer may be missing or broken in any way.
                         skipped[name] = one_line(error)
                         log.warning("skipping %s: %s", name, skipped[name])
@@ -173,6 +185,18 @@ def _warmed(steps: Steps) -> Steps:
     return steps
 
 
+def _turn(step: Callable[[], object], decoded_ahead: int, seconds: float) -> list[float]:
+    """The time of each call, after spending the batches that were decoded during the others' turns."""
+    for _ in range(decoded_ahead):
+        step()
+    times: list[float] = []
+    stop = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < stop or not times:
+        step()
+        times.append(time.perf_counter() - start)
+    return times
+
+
 def _time(systems: dict[str, Steps], batch: int, seconds: float) -> list[dict[str, Any]]:
     log.info("timing batch %d", batch)
     times: dict[tuple[str, str], list[float]] = {
@@ -180,13 +204,9 @@ def _time(systems: dict[str, Steps], batch: int, seconds: float) -> list[dict[st
     }
     for _ in range(_ROUNDS):
         for (scope, name), found in times.items():
-            step = systems[name][scope]
-            for _ in range(2 * usable_cores() if name == "torch-dataloader" else 1):
-                step()  # Spends the batches that were decoded while the others had their turns.
-            stop = time.perf_counter() + seconds / _ROUNDS
-            while (start := time.perf_counter()) < stop:
-                step()
-                found.append(time.perf_counter() - start)
+            decoded_ahead = 2 * usable_cores() if name == "torch-dataloader" else 1
+            with compiler_settings(name):
+                found += _turn(systems[name][scope], decoded_ahead, seconds / _ROUNDS)
     return [
         {
             "system": name,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
@@ -40,9 +39,9 @@ def bare_engine_steps(pipeline: Pipeline[Any], work: Workload) -> Steps:
     """As `pipeline_steps`, but the model scope only launches the engines' graphs, with no copy in or out."""
     steps, backend = pipeline_steps(pipeline, work), pipeline.backend
     assert isinstance(backend, GraphBackend)
-    with patch.object(backend, "replay", wraps=backend.replay) as launches:
-        steps["model"]()  # Shows what is launched, and leaves real inputs in the buffers.
-    calls = [launch.args for launch in launches.call_args_list]
+    backend.replay_log = []
+    steps["model"]()  # Shows what is launched, and leaves real inputs in the buffers.
+    calls, backend.replay_log = backend.replay_log, None
 
     def launch() -> None:
         with backend.gpu.current():

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._inductor import config as inductor_config
 from torch.utils.data import DataLoader, Dataset
 from torchvision import io
 
@@ -41,8 +40,6 @@ def torch_steps(name: str, checkpoint_model: Model, ours: Pipeline[Any], work: W
     backend = _TorchBackend(model, compiled, ours.backend)
     pipeline = type(ours)(backend, feed, ours.tokenizer, ours.labels)
     steps = pipeline_steps(pipeline, work)
-    with inductor_config.patch(freezing=True):
-        steps["model"]()
     if name != "torch-dataloader":
         return steps
     assert isinstance(pipeline, UnaskedPipeline)

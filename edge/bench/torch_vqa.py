@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._inductor import config as inductor_config
 
 from edge.bench.systems import Steps, question_ids
 from edge.bench.workload import Workload
@@ -60,9 +59,7 @@ def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, feed: HostFeed
 
     image, tokens = torch.from_numpy(work.pixels).to(device), tokens_of(work.questions)
     if compiled:
-        # Weights freeze when a shape is first compiled, so each width of question is met here.
-        widths = {tokens_of([question]).shape[1] for _, question in work.requests}
-        with inductor_config.patch(freezing=True):
-            for width in widths:
-                choose(image, tokens.new_ones(work.batch, width))
+        # Each width of question is compiled here, and not while it is timed.
+        for width in {tokens_of([question]).shape[1] for _, question in work.requests}:
+            choose(image, tokens.new_ones(work.batch, width))
     return {"model": lambda: choose(image, tokens), "end-to-end": work.end_to_end(answer)}

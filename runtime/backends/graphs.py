@@ -65,6 +65,8 @@ class GraphBackend(Backend):
         self._slots: dict[str, _Slot] = {}
         self.races: list[Race] = []
         """What timing each stage with and without the C++ kernels showed."""
+        self.replay_log: list[tuple[str, Extent]] | None = None
+        """While it is a list, each `replay` adds its arguments."""
         self.why_no_kernels = why_no_kernels(options)
         try:
             self.gpu.require_format(bundle.variant(self.variant).precision)
@@ -124,6 +126,8 @@ class GraphBackend(Backend):
             inputs, outputs = self._inputs(stage, extent), self._outputs(stage, extent)
             with CAPTURE_LOCK:
                 slot.graphs[extent] = self._faster_form(stage, inputs, outputs)
+        if self.replay_log is not None:
+            self.replay_log.append((stage, extent))
         with span(stage):
             slot.graphs[extent]()
 
