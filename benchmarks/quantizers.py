@@ -10,6 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import edge  # noqa: F401  It switches ONNX Runtime's telemetry off, so it comes first.
+
+# isort: split
 import numpy as np
 import torch
 from onnxruntime import quantization

@@ -4,11 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from edge import runtime
 from edge.runtime import EdgeError, InputError
+from edge.runtime.telemetry import disable_telemetry
 
 if TYPE_CHECKING:
     from edge.runtime import load
 
 __all__ = ["EdgeError", "InputError", "load"]
+
+disable_telemetry()
 
 
 def __getattr__(name: str) -> Any:

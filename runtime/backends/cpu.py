@@ -10,9 +10,13 @@ import onnxruntime
 from edge.runtime.backends.contract import Backend, Options, Tensor
 from edge.runtime.bundle import Bundle
 from edge.runtime.machine import usable_cores
+from edge.runtime.telemetry import onnxruntime_telemetry_wanted
 from edge.runtime.tracing import span
 
 _PIXELS_A_CORE = 4 * 224**2
+
+if not onnxruntime_telemetry_wanted():
+    onnxruntime.disable_telemetry_events()  # For a program that imported onnxruntime before edge.
 
 
 def open_session(
