@@ -10,7 +10,7 @@ import edge
 from edge.datasets.examples import Example
 from edge.models.checkpoint import load_checkpoint
 from edge.runtime.media import Clips, Images
-from edge.training import teacher as teacher_module
+from edge.training import cache
 from edge.training.question_sampler import QuestionSampler
 from edge.training.teacher import Teacher, read_question_list
 from tests.conftest import CAPTIONS, COLOURS, TINY
@@ -39,7 +39,7 @@ def test_a_student_learns_from_photos_that_have_no_labels(cli, bundle, backbone,
 def test_labelling_goes_on_from_where_it_stopped(bundle, photos, questions, tmp_path, monkeypatch, caplog):
     folder = shutil.copytree(photos[0].parent, tmp_path / "photos")
     (folder / "165.jpg").write_bytes(b"cut")
-    real, written = teacher_module.write_file, []
+    real, written = cache.write_file, []
 
     def stop_at_the_tenth(*arguments):
         written.append(arguments)
@@ -47,7 +47,7 @@ def test_labelling_goes_on_from_where_it_stopped(bundle, photos, questions, tmp_
             raise KeyboardInterrupt
         real(*arguments)
 
-    monkeypatch.setattr(teacher_module, "write_file", stop_at_the_tenth)
+    monkeypatch.setattr(cache, "write_file", stop_at_the_tenth)
     with pytest.raises(KeyboardInterrupt):
         Teacher(bundle, questions).label("vqa", Images(96), [folder])
     rows = labels(Teacher(bundle, questions).label("vqa", Images(96), [folder]))

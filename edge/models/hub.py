@@ -25,9 +25,12 @@ _WEIGHTS = "model.safetensors"
 
 
 def download(repository: str, file: str, revision: str) -> Path | None:
-    """None if the repository has no such file."""
+    """None if the repository has no such file. A copy that was cut short in the cache is fetched again."""
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        path = Path(hf_hub_download(repository, file, revision=revision))
+        if _is_cut(path):
+            path = Path(hf_hub_download(repository, file, revision=revision, force_download=True))
+        return path
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The hub's errors have no common base.
@@ -35,6 +38,17 @@ def download(repository: str, file: str, revision: str) -> Path | None:
             f"cannot download {file} of {repository} ({type(error).__name__}); check the name and connect to "
             "huggingface.co, or copy its cache here from a machine that can"
         ) from error
+
+
+def _is_cut(path: Path) -> bool:
+    try:
+        if path.suffix == ".safetensors":
+            safetensors.safe_open(path, "pt")
+        elif path.suffix == ".json":
+            json.loads(path.read_bytes())
+    except (ValueError, safetensors.SafetensorError):
+        return True
+    return False
 
 
 class Saved:

@@ -1,7 +1,6 @@
 """Runs the frozen encoder once over each input, and keeps its outputs on disk for later epochs and runs."""
 
 import hashlib
-import json
 import logging
 import math
 import random
@@ -9,21 +8,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from filelock import FileLock
-from torch import Tensor
+from torch import Tensor, nn
 
 from edge.calibration.fuse import fuse
 from edge.models.base import Model, VqaModel
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.host import Batch, HostFeed
-from edge.runtime.folders import cache_folder, write_file
+from edge.runtime.folders import cache_folder
 from edge.runtime.pipeline import batches
 from edge.runtime.progress import track
+from edge.training.cache import Journal, checksum_of, load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +35,7 @@ class Features:
     rows: dict[Path, int]
     """Only the sources that could be read."""
     key: str
+    """It changes with the values."""
 
     def take(self, rows: Tensor) -> Tensor:
         return torch.from_numpy(self.values[rows.numpy()]).float()
@@ -45,43 +44,51 @@ class Features:
 @torch.no_grad()
 def encode_sources(model: Model, sources: Sequence[Path], adapt_on: Sequence[Path] = ()) -> Features:
     """Adapts the model's encoder to any `adapt_on`, then encodes `sources`. It resumes if stopped."""
-    key, noun = _cache_key(model, sources, adapt_on), model.settings.media.noun
+    key = _cache_key(model, sources, adapt_on)
     folder = cache_folder("features") / key
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
+        adaptation = None
         if adapt_on and isinstance(model, VqaModel):
-            _adapt(model, adapt_on, folder / "encoder.safetensors")
-        stage, device = model.stages()["encode"], model.device
-        encoder, record = fuse(stage.module), folder / "progress.json"
-        shape = (len(sources), *encoder(*(x.to(device) for x in stage.example(1).values())).shape[1:])
-        progress: dict[str, Any] = {"done": 0, "errors": {}}
-        progress |= json.loads(record.read_bytes()) if record.exists() else {}
+            adaptation = _adapt(model, adapt_on, folder / "encoder.safetensors")
+        stage = model.stages()["encode"]
+        encoder = fuse(stage.module)
+        example = encoder(*(x.to(model.device) for x in stage.example(1).values()))
         # Appended rather than mapped, so that a full disk is an error and not a crash.
-        with (folder / "features.f16").open("ab") as file:
-            file.truncate(progress["done"] * 2 * math.prod(shape[1:]))
-            todo = sources[progress["done"] :]
-            log.info("encoding %d %ss (%d are cached in %s)", len(todo), noun, progress["done"], folder)
-            decoded = track(
-                _decode(model, todo), "encoding batches", math.ceil(len(todo) / _batch_size(model))
-            )
-            for step, (batch, paths) in enumerate(decoded, 1):
-                file.write(encoder(torch.from_numpy(batch.pixels).to(device)).half().cpu().numpy().tobytes())
-                progress["errors"] |= {
-                    str(progress["done"] + row): cause for row, cause in batch.errors.items()
-                }
-                progress["done"] += len(paths)
-                if step % _SAVE_EVERY == 0 or progress["done"] == len(sources):
-                    file.flush()
-                    write_file(record, json.dumps(progress).encode())
-    for row, cause in progress["errors"].items():
-        log.warning("skipping %s: %s", sources[int(row)], cause)
-    rows = {path: row for row, path in enumerate(sources) if str(row) not in progress["errors"]}
-    return Features(np.memmap(folder / "features.f16", np.float16, "r", shape=shape), rows, key)
+        with closing(Journal(folder / "features.f16", origin=adaptation)) as journal:
+            done = journal.state.setdefault("done", 0)
+            noun = model.settings.media.noun
+            log.info("encoding %d %ss (%d are cached in %s)", len(sources) - done, noun, done, folder)
+            errors = _encode_into(journal, model, encoder, sources)
+            values = np.memmap(journal.file, np.float16, "r", shape=(len(sources), *example.shape[1:]))
+    for row, cause in errors.items():
+        log.warning("skipping %s: %s", sources[row], cause)
+    rows = {path: row for row, path in enumerate(sources) if row not in errors}
+    return Features(values, rows, f"{key}-{journal.checksum}")
 
 
-def _adapt(model: VqaModel, images: Sequence[Path], saved: Path) -> None:
-    encoder, device = model.stages()["encode"].module, model.device
-    if not saved.exists():
+def _encode_into(
+    journal: Journal, model: Model, encoder: nn.Module, sources: Sequence[Path]
+) -> dict[int, str]:
+    """Appends the rows that the journal lacks. Returns, by row, why a source could not be read."""
+    state = journal.state
+    errors = state.setdefault("errors", [])
+    todo = sources[state["done"] :]
+    steps = math.ceil(len(todo) / _batch_size(model))
+    for step, (batch, paths) in enumerate(track(_decode(model, todo), "encoding batches", steps), 1):
+        encoded = encoder(torch.from_numpy(batch.pixels).to(model.device))
+        journal.append(encoded.half().cpu().numpy().tobytes())
+        errors += [(state["done"] + row, cause) for row, cause in batch.errors.items()]
+        state["done"] += len(paths)
+        if step % _SAVE_EVERY == 0 or state["done"] == len(sources):
+            journal.commit()
+    return dict(errors)
+
+
+def _adapt(model: VqaModel, images: Sequence[Path], saved: Path) -> int:
+    """Fits the encoder, or loads an earlier fit. Returns a checksum of it, since two fits may differ."""
+    encoder = model.stages()["encode"].module
+    if (changed := load_tensors(saved)) is None:
         log.info("fitting the encoder to the images")
         pixels = []
         for batch, _ in _decode(model, random.Random(0).sample(images, min(len(images), _ADAPT_IMAGES))):
@@ -89,12 +96,14 @@ def _adapt(model: VqaModel, images: Sequence[Path], saved: Path) -> None:
         if not pixels:
             raise EdgeError(f"none of the images can be read, such as {images[0]}: {batch.errors[0]}")
         before = {name: value.clone() for name, value in encoder.state_dict().items()}
-        model.adapt_encoder(batch.to(device) for batch in torch.from_numpy(np.stack(pixels)).split(_BATCH))
-        changed = {
-            k: v.half().cpu() for k, v in encoder.state_dict().items() if not torch.equal(v, before[k])
-        }
-        write_file(saved, safetensors.torch.save(changed))
-    encoder.load_state_dict(safetensors.torch.load_file(saved), strict=False)
+        model.adapt_encoder(
+            part.to(model.device) for part in torch.from_numpy(np.stack(pixels)).split(_BATCH)
+        )
+        after = encoder.state_dict()
+        changed = {name: x.half().cpu() for name, x in after.items() if not torch.equal(x, before[name])}
+        save_tensors(saved, changed)
+    encoder.load_state_dict(changed, strict=False)
+    return checksum_of(changed)
 
 
 def _decode(model: Model, sources: Sequence[Path]) -> Iterator[tuple[Batch, list[Path]]]:

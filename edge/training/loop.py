@@ -7,13 +7,12 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from edge.runtime.errors import EdgeError
-from edge.runtime.folders import write_file
 from edge.runtime.progress import track
+from edge.training.cache import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +55,9 @@ def fit(
     resume: Path,
 ) -> None:
     """Each epoch has its own seed, so a resumed run ends with the weights of an unbroken one."""
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    trained = _trained(model)
     optimizer = torch.optim.AdamW(trained.values(), weight_decay=0.1, fused=True)
-    for epoch in range(_restore(resume, trained, optimizer), schedule.epochs):
+    for epoch in range(_restore(resume, model, optimizer), schedule.epochs):
         torch.manual_seed(schedule.seed * 100_003 + epoch)
         batches, total = epoch_batches(), 0.0
         model.train()
@@ -74,7 +73,7 @@ def fit(
         if not math.isfinite(total):
             raise EdgeError("training diverged; lower --learning-rate")
         model.eval()
-        _save(resume, epoch + 1, trained, optimizer)
+        _save(resume, epoch + 1, model, optimizer)
         log.info("epoch %d of %d: loss %.3f%s", epoch + 1, schedule.epochs, total, describe_progress())
     model.eval()
 
@@ -86,28 +85,27 @@ def batches_by_length(indices: Tensor, lengths: Tensor, size: int, pooled: int) 
     return [batches[index] for index in torch.randperm(len(batches)).tolist()]
 
 
-def _save(
-    path: Path, epochs: int, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer
-) -> None:
-    tensors = {"epochs": torch.tensor(epochs)}
-    for name, weight in trained.items():
-        tensors[name] = weight.detach()
+def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def _save(path: Path, epochs: int, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """The buffers go too, since BatchNorm learns its statistics in them."""
+    tensors = {"epochs": torch.tensor(epochs), **dict(model.named_buffers())}
+    for name, weight in _trained(model).items():
+        tensors[name] = weight
         tensors |= {f"{name}/{key}": value for key, value in optimizer.state[weight].items()}
-    write_file(
-        path,
-        safetensors.torch.save(
-            {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
-        ),
-    )
+    save_tensors(path, tensors)
 
 
 @torch.no_grad()
-def _restore(path: Path, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> int:
+def _restore(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
     """Returns the number of epochs that are done."""
-    if not path.exists():
+    if (tensors := load_tensors(path)) is None:
         return 0
-    tensors = safetensors.torch.load_file(path)
-    for name, weight in trained.items():
+    for name, buffer in model.named_buffers():
+        buffer.copy_(tensors[name])
+    for name, weight in _trained(model).items():
         weight.copy_(tensors[name])
         state = {key.removeprefix(f"{name}/"): v for key, v in tensors.items() if key.startswith(f"{name}/")}
         optimizer.state[weight] = {  # The fused optimizer needs them laid out as the weight is.

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,14 @@ from edge.datasets.examples import Example, by_source, row_examples
 from edge.datasets.rows import NoHeaderError, read_lines
 from edge.runtime.bundle import MANIFEST, Bundle
 from edge.runtime.errors import EdgeError
-from edge.runtime.folders import cache_folder, write_file
+from edge.runtime.folders import cache_folder
 from edge.runtime.loading import load
 from edge.runtime.media import Clips, Images, Media, PhotosOrClips, media_of
 from edge.runtime.pipeline import Result
 from edge.runtime.progress import track
 from edge.runtime.text import MAX_CHARACTERS
 from edge.tasks import task_named
+from edge.training.cache import Journal
 from edge.training.question_sampler import QuestionSampler
 
 log = logging.getLogger(__name__)
@@ -57,20 +58,17 @@ class Teacher:
             raise EdgeError("the teacher needs something to ask; give a file with --questions")
         folder = cache_folder("labels") / self._key(task, given, listed)
         folder.mkdir(parents=True, exist_ok=True)
-        rows, record = folder / "labels.jsonl", folder / "progress.json"
-        with FileLock(folder / ".lock"), rows.open("ab") as file:
-            done, length = json.loads(record.read_bytes()) if record.exists() else (0, 0)
-            done, length = (done, length) if length <= file.tell() else (0, 0)
-            file.truncate(length)
-            log.info("labelling %d %ss (%d are done) in %s", len(given) - done, media.noun, done, rows)
+        rows = folder / "labels.jsonl"
+        with FileLock(folder / ".lock"), closing(Journal(rows)) as journal:
+            done = journal.state.setdefault("done", 0)
             todo = list(given.items())[done:]
+            log.info("labelling %d %ss (%d are done) in %s", len(todo), media.noun, done, rows)
             answers = track(self._ask(task, todo, listed), "labelling", len(todo)) if todo else []
-            for count, ((source, _), results) in enumerate(zip(todo, answers, strict=True), done + 1):
-                length += file.write(b"".join(_lines(source, media.column, results)))
-                file.flush()
-                os.fsync(file.fileno())
-                write_file(record, json.dumps([count, length]).encode())
-        if not length:
+            for (source, _), results in zip(todo, answers, strict=True):
+                journal.append(b"".join(_lines(source, media.column, results)))
+                journal.state["done"] += 1
+                journal.commit()
+        if not journal.length:
             raise EdgeError(f"the teacher could label none of the {media.noun}s")
         return rows
 
