@@ -1,5 +1,9 @@
 """`edge run`."""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -63,9 +67,9 @@ def run(
     elif output:
         from edge.cluster.job import save_results
 
-        whole = save_results(
-            opened, gather_requests(opened, inputs, question or [], manifest), output, ray, options
-        )
+        requests = gather_requests(opened, inputs, question or [], manifest)
+        with _exit_on(signal.SIGTERM), _exit_on(signal.SIGHUP):
+            whole = save_results(opened, requests, output, ray, options)
     else:
         requests = gather_requests(opened, inputs, question or [], manifest)
         alone = len(inputs) == len(question or [""]) == 1 and not manifest and not Path(inputs[0]).is_dir()
@@ -73,3 +77,15 @@ def run(
             whole = run_requests(pipeline, requests, as_json, alone)
     if not whole:
         raise Exit(1)
+
+
+@contextmanager
+def _exit_on(number: signal.Signals) -> Iterator[None]:
+    """The signal unwinds the stack, as Ctrl-C does, unless it is ignored, as under nohup."""
+    previous = signal.getsignal(number)
+    if previous != signal.SIG_IGN:
+        signal.signal(number, lambda *_: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
