@@ -12,6 +12,7 @@ from edge.calibration.channels import measure_channels, measure_influence
 from edge.calibration.fuse import fuse, layers, operands
 from edge.calibration.observers import Histogram, Range
 from edge.calibration.watch import Inputs, tensor_keys, watch_tensors
+from edge.runtime.errors import EdgeError
 
 GRADIENT_BATCHES = 2
 """A squared gradient is summed over every pixel, so a few images settle it."""
@@ -30,8 +31,8 @@ class Statistics:
 
     def balanced(self, module: nn.Module) -> fx.GraphModule:
         graph = fuse(module)
-        if layers(graph).keys() != self.ranges.keys():
-            raise ValueError("the calibration was made for other layers")
+        if not layers(graph).keys() == self.ranges.keys() == self.means.keys():
+            raise EdgeError("the stored calibration was made for other layers; calibrate again with --calib")
         apply_balance(graph, self.shifts, self.gains)
         return graph
 

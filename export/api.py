@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from edge.models import model_class, require_model
 from edge.runtime.errors import EdgeError
+from edge.runtime.extras import plain_errors
 
 if TYPE_CHECKING:
     from edge.calibration.config import QuantConfig
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from edge.models.quantization.calibrate import Budget
 
 
+@plain_errors()
 def export(
     model: str | None = None,
     *,
@@ -27,7 +29,7 @@ def export(
     target: str | None = None,
     calib: str | Path | None = None,
     data: str | Path | None = None,
-    max_drop: float = 1.0,
+    max_drop: float | None = None,
     observer: str | None = None,
     random_weights: bool = False,
     settings: Mapping[str, object] | None = None,
@@ -46,8 +48,10 @@ def export(
         raise EdgeError(f"unknown target {target!r}; choose gpu or cpu")
     if fp8 and (int8 or target == "cpu"):
         raise EdgeError("--fp8 is for the gpu variant, in place of --int8")
-    if not quantized and (has_inputs or observer):
-        raise EdgeError("--calib, --data and --observer are for INT8; add --int8")
+    if not quantized and (has_inputs or observer or max_drop is not None):
+        raise EdgeError("--calib, --data, --max-drop and --observer are for INT8; add --int8")
+    if random_weights and max_drop is not None and not has_inputs:
+        raise EdgeError("--max-drop needs inputs to check random weights on; add --calib or --data")
     if random_weights and checkpoint:
         raise EdgeError("give either --checkpoint or --random-weights")
     if observer and not (has_inputs or random_weights):
@@ -63,7 +67,7 @@ def export(
     _require_supported(name, fp8, observer)
     variants = [target] if target else ["gpu", "cpu"]
     targets = ["fp8" if fp8 and variant == "gpu" else variant for variant in variants]
-    budget = Budget(max_drop, observer or "mse", targets)
+    budget = Budget(Budget.max_drop if max_drop is None else max_drop, observer or Budget.observer, targets)
     changes = {key: str(value) for key, value in (settings or {}).items()}
     source = (
         random_checkpoint(name, changes) if random_weights else find_checkpoint(name, checkpoint, changes)

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 import edge
+from edge import EdgeError
 from edge.datasets.examples import Example
 from edge.models.checkpoint import load_checkpoint
 from edge.runtime.media import Clips, Images
@@ -60,7 +61,9 @@ def test_labelling_goes_on_from_where_it_stopped(bundle, photos, questions, tmp_
     assert labels(Teacher(bundle, questions).label("vqa", Images(96), [folder]))[0]["answer"] == "green"
 
 
-def test_a_photos_own_questions_are_kept(bundle, data):
+def test_a_photos_own_questions_are_kept(bundle, data, questions):
+    with pytest.raises(EdgeError, match="--questions would not be asked"):
+        Teacher(bundle, questions).label("vqa", Images(96), [data / "test.csv"])
     rows = labels(Teacher(bundle).label("vqa", Images(96), [data / "test.csv"]))
     assert [row["question"] for row in rows] == ASKED * 40
 

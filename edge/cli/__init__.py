@@ -10,7 +10,9 @@ from collections.abc import Sequence
 import typer
 
 from edge.cli import bench, build, doctor, evaluate, export, models, profile, run, serve, summarize, train
-from edge.runtime.errors import EdgeError, one_line
+from edge.cli.options import Command
+from edge.runtime.errors import EdgeError
+from edge.runtime.extras import plain_errors
 
 app = typer.Typer(
     help="Take vision-language models to checked INT8 engines, and run them.",
@@ -18,25 +20,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("export")(export.export)
-app.command("run")(run.run)
-app.command("eval")(evaluate.evaluate)
-app.command("train")(train.train)
-app.command("prune")(train.prune)
-app.command("build")(build.build)
-app.command("bench")(bench.bench)
-app.command("summarize")(summarize.summarize)
-app.command("serve")(serve.serve)
-app.command("profile")(profile.profile)
-app.command("doctor")(doctor.doctor)
-app.command("models")(models.models)
+app.command("export", cls=Command)(export.export)
+app.command("run", cls=Command)(run.run)
+app.command("eval", cls=Command)(evaluate.evaluate)
+app.command("train", cls=Command)(train.train)
+app.command("prune", cls=Command)(train.prune)
+app.command("build", cls=Command)(build.build)
+app.command("bench", cls=Command)(bench.bench)
+app.command("summarize", cls=Command)(summarize.summarize)
+app.command("serve", cls=Command)(serve.serve)
+app.command("profile", cls=Command)(profile.profile)
+app.command("doctor", cls=Command)(doctor.doctor)
+app.command("models", cls=Command)(models.models)
 
-_EXTRA_OF = {
-    **dict.fromkeys(("torch", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub"), "export"),
-    **dict.fromkeys(("jinja2", "sklearn"), "summarize"),
-    **dict.fromkeys(("fastapi", "prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
-    **dict.fromkeys(("ray", "pyarrow", "pandas"), "ray"),
-}
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:\d+")
 
 
@@ -50,17 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", module="PIL")  # A damaged image is reported as that input's error.
     try:
         given = _with_ray_address(sys.argv[1:] if arguments is None else arguments)
-        app(given, prog_name="edge", obj=given)
+        with plain_errors():
+            app(given, prog_name="edge", obj=given)
     except EdgeError as error:
-        cause = str(error)
-    except ModuleNotFoundError as error:
-        if not (extra := _EXTRA_OF.get((error.name or "").partition(".")[0])):
-            raise
-        cause = f"this command needs {error.name}; in edge's source folder, run: pip install '.[{extra}]'"
-    except OSError as error:
-        cause = one_line(error)
-    print(f"error: {cause}", file=sys.stderr)
-    sys.exit(2)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 def _with_ray_address(arguments: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from edge import runtime
 from edge.cli.options import (
@@ -16,6 +16,7 @@ from edge.cli.options import (
     Feed,
     Kernels,
     load_options,
+    refuse_if_given,
 )
 from edge.runtime.errors import EdgeError
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
+    context: Context,
     data: Annotated[Path, Option(help="A data file or its folder.")],
     bundle: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="The bundle to score.")] = None,
     results: Annotated[
@@ -50,7 +52,10 @@ def evaluate(
     from edge.runtime.media import media_of
     from edge.tasks import evaluation, task_named
 
+    if episodes is None:
+        refuse_if_given(context, "ways", "shots", because="goes with --episodes")
     if results and not bundle:
+        refuse_if_given(context, "shuffle_images", "episodes", because="needs a bundle to run, not --results")
         task, predictions, examples = evaluation.read_results(results, data)
         summary = evaluation.summarize(task, predictions, examples)
     elif bundle and not results:

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Option
 
 from edge.cli.options import (
+    MAX_DROP_HELP,
     Changes,
     Device,
-    MaxDrop,
     ModelName,
     Regions,
     SourceCheckpoint,
@@ -28,7 +28,7 @@ def export(
     data: Annotated[Path | None, Option(help="Labelled data to check accuracy on.")] = None,
     out: Annotated[Path | None, Option(help="By default, bundles/MODEL.")] = None,
     target: Annotated[str | None, Option(help="Write only the gpu or the cpu variant.")] = None,
-    max_drop: MaxDrop = 1.0,
+    max_drop: Annotated[float | None, Option(help=f"{MAX_DROP_HELP} By default 1.")] = None,
     observer: Annotated[str | None, Option(help="mse (the default), max, percentile or entropy.")] = None,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Seeded weights, for timing only.")

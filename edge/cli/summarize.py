@@ -9,10 +9,10 @@ from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from edge import runtime
-from edge.cli.options import AsJson, Backend, BatchSize, Device, Feed, load_options
+from edge.cli.options import AsJson, Backend, BatchSize, Device, Feed, load_options, refuse_if_given
 from edge.runtime.errors import EdgeError
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def summarize(
+    context: Context,
     first: Annotated[Path, Argument(metavar="BUNDLE|CAPTIONS", help="A captioner, or a file of captions.")],
     source: Annotated[
         Path | None, Argument(metavar="[FOLDER|VIDEO]", help="What the bundle is to caption.")
@@ -48,6 +49,8 @@ def summarize(
         raise EdgeError("give either --html or --json")
     if source is None and first.is_dir():
         raise EdgeError("give a bundle and then the folder or video to caption, or a file of captions")
+    if source is None or source.is_dir():
+        refuse_if_given(context, "every", because="is for a bundle and one video")
     failed: list[str] = []
     options = load_options(backend, feed, True, batch_size, device)
     entries = read_entries(first) if source is None else _captioned(first, source, every, options, failed)

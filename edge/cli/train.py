@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from edge.cli.options import (
     Changes,
@@ -20,6 +20,7 @@ from edge.cli.options import (
     TrainingBatch,
     TrainingData,
     parse_changes,
+    refuse_if_given,
 )
 from edge.models import model_class, require_model
 from edge.runtime.errors import EdgeError
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def train(
+    context: Context,
     model: ModelName,
     data: TrainingData,
     out: CheckpointPath,
@@ -49,8 +51,10 @@ def train(
 ) -> None:
     """Train a model and calibrate it for INT8. If it is stopped, the same command resumes."""
     require_model(model)
-    if not teacher and (questions or labelled):
-        raise EdgeError("--questions and --labelled go with --teacher")
+    if not teacher:
+        refuse_if_given(context, "questions", "questions_each", "labelled", because="goes with --teacher")
+    if not questions:
+        refuse_if_given(context, "questions_each", because="goes with --questions")
 
     from edge.models.checkpoint import check_destination
     from edge.models.hardware import torch_device
@@ -66,6 +70,8 @@ def train(
     budget = Budget(max_drop, observer)
     kind = trainer_class(cls)
     settings = cls.defaults.changed(parse_changes(changes, regions))
+    if reason := kind.why_no_schedule(settings):
+        refuse_if_given(context, "epochs", "batch_size", "learning_rate", because=f"has no effect: {reason}")
     record = {}
     if teacher:
         Schedule(1, 1, 1.0).changed(epochs, batch_size, learning_rate, seed)  # Refused before the long part.

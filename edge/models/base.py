@@ -43,6 +43,8 @@ class Settings:
 
     keep_calibration: ClassVar[tuple[str, ...]] = ()
     """The settings that no quantized stage depends on."""
+    training_only: ClassVar[tuple[str, ...]] = ()
+    """The settings that a trained model no longer reads."""
 
     def __post_init__(self) -> None:
         require_range("image_size", self.image_size, 64, 1024)
@@ -65,7 +67,15 @@ class Settings:
                 parsed[key] = _SWITCHES[text.lower()] if kind is bool else kind(text)
             except (ValueError, KeyError):
                 raise EdgeError(f"{key} takes a value such as {current[key]}, not {text!r}") from None
-        return replace(self, **parsed)
+        settings = replace(self, **parsed)
+        for key, needed in settings.inactive().items():
+            if parsed.get(key, current[key]) != current[key]:
+                raise EdgeError(f"the setting {key} has no effect without {needed}")
+        return settings
+
+    def inactive(self) -> dict[str, str]:
+        """The settings that the others switch off, each with what would switch it on."""
+        return {}
 
 
 @dataclass(frozen=True)

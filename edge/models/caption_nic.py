@@ -19,6 +19,7 @@ class NicSettings(CaptionSettings):
     """`loose` keeps the CNN frozen. `joint` goes on to update it and the LSTM from one loss."""
 
     epochs: ClassVar = 8
+    training_only: ClassVar = ("training",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -110,7 +110,7 @@ def _load(
         if document["format_version"] > VERSION:
             raise EdgeError(f"{where} has checkpoint format {document['format_version']}; upgrade edge")
         if name not in (None, document["model"]):
-            raise EdgeError(f"{where} is a checkpoint of {document['model']}, not of {name}")
+            raise EdgeError(f"{where} is a checkpoint of {document['model']}, not of {name}; change --model")
         cls = model_class(document["model"])
         trained = replace(cls.defaults, **document["settings"])
         settings = trained.changed(changes)
@@ -118,6 +118,9 @@ def _load(
             raise EdgeError(
                 f"the checkpoint was trained on {trained.backbone}; for another, run `edge train`"
             )
+        for key in trained.training_only:
+            if getattr(settings, key) != getattr(trained, key):
+                raise EdgeError(f"the setting {key} takes effect only in `edge train`")
         if trained.dropped and settings.dropped != trained.dropped:
             raise EdgeError(
                 "the checkpoint was fitted to the blocks that it has; for others, run `edge prune`"
@@ -131,11 +134,14 @@ def _load(
             quant_config = QuantConfig.unpack(
                 document["calibration"], safetensors.torch.load(read(CALIBRATION))
             )
+            if quant_config.stages.keys() != {key for key, s in model.stages().items() if s.quantizable}:
+                raise ValueError("its calibration was made for other stages")
         usable = document.get("policy") and settings.dropped == trained.dropped
         policy = safetensors.torch.load(read(POLICY)) if usable else None
         return Checkpoint(model, quant_config, document["training"], document["random_weights"], policy)
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise EdgeError(f"the checkpoint {where} is damaged: {one_line(error)}") from error
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        cause = one_line(error)
+        raise EdgeError(f"the checkpoint {where} is damaged: {cause}; copy or train it again") from error
 
 
 def _load_weights(model: Model, weights: dict[str, Tensor], where: Path) -> None:
@@ -148,6 +154,9 @@ def _load_weights(model: Model, weights: dict[str, Tensor], where: Path) -> None
     found, expected = ({key: w.shape for key, w in side.items()} for side in (weights, model.state_dict()))
     if found != expected:
         raise EdgeError(f"the weights in {where} do not fit these settings; train a checkpoint that does")
+    for key, weight in weights.items():
+        if weight.isnan().any():
+            raise ValueError(f"{key} holds NaN")
     model.load_state_dict(weights)
 
 

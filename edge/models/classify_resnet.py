@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from tokenizers import Tokenizer
@@ -18,6 +19,8 @@ from edge.runtime.errors import EdgeError
 class ClassifierSettings(Settings):
     weights: str = "frozen"
     """What `edge train` does with the backbone: nothing, train it further, or train it from nothing."""
+
+    training_only: ClassVar = ("weights",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

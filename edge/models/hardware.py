@@ -2,12 +2,15 @@
 
 import torch
 
+from edge.runtime.errors import EdgeError
 from edge.runtime.gpu import require_gpu
 
 
 def torch_device(index: int) -> torch.device:
-    """That GPU, or the CPU on a machine with none."""
+    """That GPU. On a machine with none, the default index means the CPU."""
     if not torch.cuda.is_available():
+        if index:
+            raise EdgeError(f"PyTorch sees no GPU, so it cannot use --device {index}; leave that out")
         return torch.device("cpu")
     require_gpu(index)
     return torch.device("cuda", index)

@@ -56,6 +56,10 @@ class Saved:
 
     def __init__(self, source: str, revision: str) -> None:
         self.source, self._revision, self._local = source, revision or "main", Path(source).is_dir()
+        if Path(source).is_file():
+            raise EdgeError(f"{source} is a file; name the folder that transformers saved the model in")
+        if Path(source, "adapter_config.json").is_file():
+            raise EdgeError(f"{source} holds a LoRA adapter; merge it into the weights, and save them alone")
         try:
             if not self._local:
                 validate_repo_id(source)

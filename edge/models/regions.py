@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,8 @@ class RegionSettings(Settings):
     features: int = 2048
     """For `precomputed`: their width, which training finds by itself."""
 
+    training_only: ClassVar = ("detector",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_width(self.width, 2048)
@@ -40,6 +43,11 @@ class RegionSettings(Settings):
         """A detector needs larger pictures."""
         switched = changes.get("regions") == "faster_rcnn" and self.regions != "faster_rcnn"
         return super().changed({"image_size": "640", **changes} if switched else changes)
+
+    def inactive(self) -> dict[str, str]:
+        needs = dict.fromkeys(("detector", "detector_classes", "proposals"), "faster_rcnn")
+        needs["features"] = "precomputed"
+        return {key: f"--regions {kind}" for key, kind in needs.items() if kind != self.regions}
 
     @property
     def preprocessing(self) -> Preprocessing:

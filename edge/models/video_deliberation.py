@@ -34,6 +34,9 @@ class DeliberationSettings(ClipSettings, CaptionSettings):
         require_width(self.width)
         require_choice("attention", self.attention, ("dense", "explicit", "implicit"))
 
+    def inactive(self) -> dict[str, str]:
+        return {} if self.attention == "explicit" else {"threshold": "attention=explicit"}
+
     def make_attention(self) -> Attention:
         threshold = self.threshold if self.attention == "explicit" else -math.inf
         return Attention(self.width, threshold, filtered=self.attention == "implicit")

@@ -57,6 +57,12 @@ class ClassTrainer(Trainer):
         scratch = self.settings.weights == "scratch"
         return Schedule(20, 128, 2e-3) if scratch else Schedule(3, 32, 2e-4)
 
+    @staticmethod
+    def why_no_schedule(settings: ClassifierSettings) -> str | None:
+        if settings.weights == "frozen":
+            return "the head is fitted in closed form; to train the backbone, add --set weights=tuned"
+        return None
+
     def vocabulary(self) -> Vocabulary:
         return class_vocabulary(self._labels)
 

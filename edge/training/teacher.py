@@ -56,6 +56,8 @@ class Teacher:
         listed = read_question_list(self.questions) if self.questions else []
         if task == "vqa" and not listed and not all(given.values()):
             raise EdgeError("the teacher needs something to ask; give a file with --questions")
+        if listed and all(given.values()):
+            raise EdgeError(f"every {media.noun} has questions of its own, so --questions would not be asked")
         folder = cache_folder("labels") / self._key(task, given, listed)
         folder.mkdir(parents=True, exist_ok=True)
         rows = folder / "labels.jsonl"

@@ -46,6 +46,11 @@ class Trainer(ABC):
     def schedule(self) -> Schedule:
         """The defaults."""
 
+    @staticmethod
+    def why_no_schedule(settings: Any) -> str | None:
+        """If these settings train nothing by gradient descent: why, and what would."""
+        return None
+
     @abstractmethod
     def vocabulary(self) -> Vocabulary: ...
 
