@@ -33,7 +33,7 @@ from edge.runtime.machine import usable_cores
 from edge.runtime.media import Clips, Images, Media, media_of
 
 _TEGRA = Path("/etc/nv_tegra_release")
-_BASE = ("onnxruntime", "numpy", "pillow", "av", "cuda-bindings")
+_BASE = ("onnxruntime", "numpy", "pillow", "pi-heif", "av", "cuda-bindings")
 _EXTRAS = {"export": "torch", "summarize": "scikit-learn", "serve": "fastapi", "ray": "ray"}
 _START_SECONDS = 120
 """How long a library may take to start. Only a probe, which may build engines, can need more."""

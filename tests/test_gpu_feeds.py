@@ -17,10 +17,11 @@ import edge
 from edge.cpp_ext.library import View
 from edge.runtime import read_image
 from edge.runtime.feeds import open_feed
-from edge.runtime.feeds.plain import BT709, plain_jpeg, small_clip
+from edge.runtime.feeds.plain import BT601, BT709, ENCODERS, plain_clip, plain_jpeg, small_clip
 from edge.runtime.media import Clips, Images
 from edge.runtime.media.images import model_pixels
 from tests.conftest import COLOURS, HAS_GPU
+from tests.test_colour import ADOBE_RGB, SRGB
 from tests.test_images import SCENE, TO_STORED, decode, distance, encoded, oriented
 from tests.videos import numbered, numbers_in, write_video
 
@@ -135,9 +136,11 @@ def test_the_nvjpeg_peer_sees_the_same_pixels(photos):
 def test_only_plain_jpegs_go_to_a_gpu(tmp_path):
     picture, xmp = Image.fromarray(SCENE), b'<x tiff:Orientation="6"/>'
     assert plain_jpeg(encoded(picture.convert("L"), "JPEG", progressive=True), 160 * 120)
+    assert plain_jpeg(encoded(picture, "JPEG", icc_profile=SRGB), 160 * 120)
     others = [encoded(picture.convert("CMYK"), "JPEG"), encoded(picture, "JPEG", keep_rgb=True), tmp_path]
     others += [
         encoded(picture, "JPEG", xmp=xmp),
+        encoded(picture, "JPEG", icc_profile=ADOBE_RGB),
         encoded(picture, "JPEG")[:-9],
         encoded(picture, "PNG"),
         "absent",
@@ -156,7 +159,7 @@ def test_files_and_gpu_arrays_match_the_host_around_bad_files(decoders, caplog):
             pixels, errors = decode(feed, [*sources, bad])
             assert errors.keys() == {11} and bool(caplog.text) == warns
             assert all(distance(found, model_pixels(SCENE, 32)) < 2 for found in pixels[:11])
-    assert decoders is None or len(decoders) == 1 + 8 + 9
+    assert decoders is None or decoders.count(sources[0]) == 4  # Last, beside the refused one.
 
 
 def test_a_gpu_array_stays_on_the_gpu_and_its_memory_is_used_again(decoders, driver, bundle, photos):
@@ -186,9 +189,65 @@ def test_clips_match_the_host_and_a_wrong_colour_matrix_is_found_out(decoders, t
         write_video(tmp_path / f"{count}.mp4", [numbered(n, (160, 144)) for n in range(count)])
         for count in (32, 2)
     )
-    media, high_definition = Clips(40, 4), small_clip("mp4", "libx264", BT709)
+    media, high_definition = Clips(40, 4), small_clip("h264", BT709)
     with closing(open_feed("nvidia", media, 4, 0)) as feed:
         pixels, errors = decode(feed, [long, short, b"junk", high_definition])
     assert [numbers_in(clip) for clip in pixels[:2]] == [[4, 12, 20, 28], [0, 0, 1, 1]]
     assert errors.keys() == {2} and not caplog.text and distance(pixels[3], media.read(high_definition)) < 2
     assert decoders is None or decoders.count(high_definition) == 1
+
+
+def is_plain(source):
+    return plain_clip(source, 4, [(codec, BT601) for codec in ENCODERS], 10**9) is not None
+
+
+def stripes(size=(160, 144)):
+    return [numbered(number, size) for number in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "plain"),
+    [
+        ("h264.mp4", {}, True),
+        ("h264.avi", {"options": {"bf": "0"}}, True),
+        ("hevc.mkv", {"codec": "libx265"}, True),
+        ("vp9.webm", {"codec": "libvpx-vp9"}, True),
+        ("raw.h264", {"options": {"bf": "0"}}, False),
+        ("broadcast.ts", {}, False),
+        ("interlaced.mp4", {"options": {"x264-params": "tff=1"}}, False),
+        ("intra-refresh.mp4", {"options": {"x264-params": "intra-refresh=1"}}, False),
+        ("hlg.mp4", {"space": (1, 18)}, False),
+        ("p3.mp4", {"space": (12, 1)}, False),
+    ],
+)
+def test_only_plain_clips_go_to_a_gpu(tmp_path, name, options, plain):
+    assert is_plain(write_video(tmp_path / name, stripes(), **options)) == plain
+
+
+def test_a_cut_or_damaged_clip_is_not_plain(tmp_path):
+    data = write_video(tmp_path / "a.mp4", stripes(), muxing={"movflags": "faststart"}).read_bytes()
+    assert is_plain(data) and not is_plain(data[:-40]) and not is_plain(data[:-300] + bytes(99) + data[-201:])
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("ts", "libx264"), ("ts", "libx265"), ("webm", "libvpx-vp9")])
+def test_a_clip_that_changes_size_is_not_plain(tmp_path, suffix, codec):
+    def joined(*sizes):
+        parts = [
+            write_video(tmp_path / f"{n}.{suffix}", stripes(size), codec, range(16 * n, 16 * n + 16))
+            for n, size in enumerate(sizes)
+        ]
+        with av.open(str(path := tmp_path / "joined.mkv"), "w") as output:
+            for part in parts:
+                with av.open(str(part)) as file:
+                    if not output.streams:
+                        stream = output.add_stream_from_template(file.streams.video[0])
+                    for packet in (packet for packet in file.demux() if packet.size):
+                        packet.pts += part != parts[0] and int(1 / packet.time_base)
+                        packet.dts += part != parts[0] and int(1 / packet.time_base)
+                        packet.stream = stream
+                        output.mux(packet)
+        return path
+
+    assert is_plain(joined((160, 144), (160, 144)))
+    assert not is_plain(changing := joined((160, 144), (192, 160)))
+    assert numbers_in(Clips(40, 8).read(changing))[-1] > 8

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import struct
 import zlib
 from contextlib import closing
@@ -79,6 +80,19 @@ def test_every_mode_gives_rgb(mode, file_format):
 def test_16_bits_are_scaled(file_format):
     grey = SCENE[..., 0]
     assert np.array_equal(read_image(encoded(grey.astype(np.uint16) * 257, file_format))[..., 1], grey)
+
+
+def test_a_jpeg_that_lacks_only_its_end_marker_is_read_and_a_cut_one_is_not():
+    noisy = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
+    for options in ({}, {"quality": 95}, {"progressive": True}, {"restart_marker_blocks": 1}):
+        data = encoded(noisy, "JPEG", **options)
+        for missing in (1, 2):
+            assert np.array_equal(read_image(data[:-missing]), read_image(data))
+            assert np.array_equal(model_pixels(data[:-missing], 8), model_pixels(data, 8))
+        markers = [found.start() for found in re.finditer(rb"\xff[\xd0-\xd7\xda\xc4]", data)]
+        for length in (*range(700, len(data) - 12, 97), *markers):
+            with pytest.raises(InputError):
+                read_image(data[:length])
 
 
 def test_transparent_pixels_are_white():
@@ -183,3 +197,14 @@ def test_dali_survives_bad_files(dali):
         pixels, errors = decode(dali, sources)
         assert errors.keys() == {1, 2} and distance(pixels[3], model_pixels(good, 64)) < 1
     assert not decode(dali, [good])[1]
+
+
+def test_only_the_file_that_dali_refuses_goes_to_the_host(dali, tmp_path, caplog):
+    good = encoded(Image.fromarray(SCENE).resize((640, 480)), "JPEG")
+    tables = good.index(b"\xff\xc4")
+    (tmp_path / "broken.jpg").write_bytes(good[: tables + 5] + b"\xff" * 16 + good[tables + 21 :])
+    by_dali = decode(dali, [good])[0][0]
+    assert not np.array_equal(by_dali, model_pixels(good, 64))
+    pixels, errors = decode(dali, [good, tmp_path / "broken.jpg", good])
+    assert errors.keys() == {1} and (pixels[[0, 2]] == by_dali).all()
+    assert len(caplog.records) == 1 and "broken.jpg" in caplog.text

@@ -8,19 +8,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from edge import InputError
 from edge.runtime import read_video
 from edge.runtime.feeds import open_feed
-from edge.runtime.media import Clips, FrameFeatures
+from edge.runtime.feeds.plain import BT601
+from edge.runtime.media import Clips, FrameFeatures, Images, PhotosOrClips
 from edge.runtime.media.images import model_pixels
 from edge.runtime.media.video import files, frames
 from edge.runtime.media.video.files import VideoFile
-from tests.test_images import SCENE, decode, distance
-from tests.videos import numbered, numbers_in, write_video
+from tests.test_images import SCENE, decode, distance, encoded
+from tests.videos import numbered, numbers_in, packet_places, played, write_video
 
 FRAMES = [numbered(number) for number in range(64)]
 MIDDLES = list(range(4, 64, 8))
+INTRA_REFRESH = {"x264-params": "intra-refresh=1"}
 
 
 @pytest.fixture(scope="module")
@@ -46,12 +49,17 @@ def clip(tmp_path_factory):
         ("mpeg4.avi", {"codec": "mpeg4"}),
         ("mpeg2.mpg", {"codec": "mpeg2video"}),
         ("mjpeg.avi", {"codec": "mjpeg", "pixels": "yuvj420p"}),
+        ("raw.mjpeg", {"codec": "mjpeg", "pixels": "yuvj420p"}),
+        ("studio.mxf", {"codec": "mpeg2video"}),
+        ("raw.y4m", {"codec": "rawvideo"}),
+        *((f"intra-refresh.{kind}", {"options": INTRA_REFRESH}) for kind in ("mp4", "ts", "avi", "h264")),
     ],
 )
-def test_frames_are_evenly_spaced(tmp_path, name, options):
+def test_frames_are_evenly_spaced(tmp_path, name, options, caplog):
     path = write_video(tmp_path / name, FRAMES, **options)
     assert numbers_in(read_video(path)) == MIDDLES
     assert numbers_in(read_video(path.read_bytes(), frames=64)) == list(range(64))
+    assert numbers_in(read_video(path, 1)) == [32] and not caplog.text
 
 
 @given(st.integers(1, 100))
@@ -69,13 +77,6 @@ def test_a_varying_rate_is_spaced_in_time_and_not_by_count(tmp_path):
 def test_what_an_edit_list_hides_is_left_out(tmp_path):
     path = write_video(tmp_path / "trimmed.mp4", FRAMES, stamps=range(-16, 48))
     assert numbers_in(read_video(path, 4)) == [22, 34, 46, 58]
-
-
-def test_recordings_that_were_joined_follow_each_other(tmp_path):
-    parts = [
-        write_video(tmp_path / "a.ts", [numbered(n + i) for i in range(100)]).read_bytes() for n in (0, 100)
-    ]
-    assert numbers_in(read_video(b"".join(parts), 4)) == [25, 75, 125, 175]
 
 
 def test_only_the_frames_that_are_needed_are_decoded(clip, monkeypatch):
@@ -108,14 +109,6 @@ def test_colours_are_right_at_odd_sizes(tmp_path, matrix, levels, pixels):
 def test_the_feed_resizes_as_it_does_for_photos(tmp_path):
     path = write_video(tmp_path / "a.mp4", [SCENE])
     assert distance(Clips(64, 1).read(path)[0], model_pixels(read_video(path, 1)[0], 64)) < 1
-
-
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
-def test_a_cut_file_is_refused(tmp_path, name):
-    noisy = [np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8) for seed in range(64)]
-    data = write_video(tmp_path / name, noisy, muxing={"movflags": "faststart"}).read_bytes()
-    with pytest.raises(InputError, match="cut short"):
-        read_video(data[: len(data) * 2 // 3])
 
 
 def test_sound_alone_is_refused_and_longer_sound_is_no_cut(tmp_path):
@@ -166,18 +159,25 @@ def test_a_playlist_cannot_open_other_files_or_addresses(tmp_path, clip):
 
 
 @given(st.floats(0, 1), st.binary(min_size=1, max_size=8))
-def test_any_damage_gives_frames_or_an_input_error(clip, place, junk):
+def test_damage_to_the_pictures_leaves_the_frames_before_it_and_after_the_next_keyframe(clip, place, junk):
     data = clip.read_bytes()
-    position = int(place**2 * len(data))
+    places = packet_places(data)
+    position = int(places[24] + place * (places[36] - places[24] - len(junk)))
+    found = numbers_in(Clips(80, 8).read(data[:position] + junk + data[position + len(junk) :]))
+    assert found[:3] + found[4:] == MIDDLES[:3] + MIDDLES[4:]
+
+
+@given(st.floats(0, 1), st.binary(min_size=1, max_size=8))
+def test_a_damaged_header_is_refused_only_if_ffmpeg_cannot_play_the_file(clip, place, junk):
+    data = clip.read_bytes()
+    position = int(place * (packet_places(data)[0] - len(junk)))
+    data = data[:position] + junk + data[position + len(junk) :]
     try:
-        assert Clips(64, 4).read(data[:position] + junk + data[position + len(junk) :]).shape == (
-            4,
-            64,
-            64,
-            3,
-        )
+        assert Clips(64, 4).read(data).shape == (4, 64, 64, 3)
     except InputError as error:
         assert len(str(error).splitlines()) == 1
+        with pytest.raises((av.FFmpegError, IndexError, ValueError, AttributeError)):
+            played(data)
 
 
 def test_windows_cover_a_file(clip):
@@ -215,6 +215,7 @@ def test_dali_matches_the_host_and_leaves_it_the_rest(tmp_path, clip, device, ca
     sources += [write_video(tmp_path / "short.webm", tinted[:2], "libvpx-vp9")]
     media = Clips(64, 4)
     with closing(open_feed("dali", media, 8, device)) as feed:
+        assert device is not None or feed.kinds == [("vp9", BT601)]  # On a CPU, DALI has no other decoder.
         assert [bool(feed._sample(source, 10**9)) for source in sources] == [
             True,
             True,
@@ -233,3 +234,39 @@ def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
     data = write_video(tmp_path / "a.avi", [numbered(n) for n in range(4)], "mpeg4").read_bytes()
     assert b"Lavf" in data
     assert numbers_in(read_video(data.replace(b"Lavf", b"Caf\xe9"), 4)) == [0, 1, 2, 3]
+
+
+def test_an_interlaced_frame_shows_one_moment(tmp_path):
+    woven = numbered(5)
+    woven[1::2] = numbered(10)[1::2]
+    path = write_video(tmp_path / "a.mp4", [woven], options={"x264-params": "bff=1", "crf": "5"})
+    assert distance(read_video(path, 1)[0], numbered(10)) < 4
+
+
+@pytest.mark.parametrize("file_format", ["PNG", "WEBP", "AVIF", "GIF"])
+def test_an_animation_is_a_clip_that_keeps_its_times(file_format):
+    first, *others = map(Image.fromarray, FRAMES[:4])
+    data = encoded(first, file_format, save_all=True, append_images=others, duration=[100, 500, 100, 100])
+    assert numbers_in(read_video(data)) == [0, 1, 1, 1, 1, 1, 2, 3]
+    clip = PhotosOrClips(80, 8).read(data)
+    assert clip.seconds == pytest.approx(0.8) and numbers_in(clip) == [0, 1, 1, 1, 1, 1, 2, 3]
+    with closing(open_feed("host", Images(80), 1, None)) as feed:
+        assert feed.submit([data])().notes == {0: "only the first of its pictures is read"}
+
+
+def test_a_cut_animation_plays_what_it_has(caplog):
+    first, *others = map(Image.fromarray, FRAMES[:8])
+    data = encoded(first, "PNG", save_all=True, append_images=others)
+    assert numbers_in(read_video(data[: data.rindex(b"fdAT") + 20], 7)) == list(range(7))
+    assert "it ends early, after 7 of 8 frames" in caplog.text
+
+
+def test_a_run_of_jpegs_is_a_clip_and_a_photo_with_a_depth_map_is_not(tmp_path):
+    media, jpegs = PhotosOrClips(80, 4), [encoded(frame, "JPEG") for frame in FRAMES[:4]]
+    (tmp_path / "camera.jpg").write_bytes(b"\0\0\0".join(jpegs))
+    assert numbers_in(media.read(tmp_path / "camera.jpg")) == [0, 1, 2, 3]
+    pair = encoded(FRAMES[3], "MPO", save_all=True, append_images=[Image.fromarray(FRAMES[1])])
+    for photo in (jpegs[3], pair, jpegs[3] + encoded(SCENE, "JPEG")):
+        assert numbers_in(media.read(photo)) == [3]
+    with pytest.raises(InputError, match="still picture"):
+        read_video(encoded(SCENE, "WEBP"))

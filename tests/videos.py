@@ -1,5 +1,6 @@
 """Writes videos whose frames say which frame they are, and serves them on loopback."""
 
+import io
 import re
 import socket
 import struct
@@ -34,7 +35,11 @@ def numbers_in(frames):
 
 
 def write_video(path, frames, codec="libx264", stamps=None, pixels="yuv420p", options=None, **extra):
-    """`stamps` count 25ths of a second. `extra` may hold `muxing` options, a `turn`, and `colour` tags."""
+    """`stamps` count 25ths of a second.
+
+    `extra` may hold `muxing` options, a `turn`, `colour` tags, a `space` of primaries and transfer, and the
+    seconds of `sound`.
+    """
     path.parent.mkdir(exist_ok=True)
     with av.open(str(path), "w", options=extra.get("muxing")) as container:
         height, width, _ = frames[0].shape
@@ -42,17 +47,42 @@ def write_video(path, frames, codec="libx264", stamps=None, pixels="yuv420p", op
         stream = container.add_stream(codec, 25, options, width=width, height=height, pix_fmt=pixels)
         if turn := extra.get("turn"):
             stream.set_display_rotation(*turn)
+        if seconds := extra.get("sound"):
+            sound = container.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * seconds), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
         for stamp, rgb in zip(stamps or range(len(frames)), frames, strict=True):
-            frame = av.VideoFrame.from_ndarray(rgb).reformat(
+            frame = av.VideoFrame.from_ndarray(rgb, "rgb24" if rgb.dtype == np.uint8 else "rgb48le").reformat(
                 format=pixels, threads=1, **extra.get("colour", {})
             )
             if "colour" in extra and not stream.codec_context.is_open:
                 stream.codec_context.colorspace = frame.colorspace
                 stream.codec_context.color_range = frame.color_range
+            if "space" in extra and not stream.codec_context.is_open:
+                stream.codec_context.color_primaries, stream.codec_context.color_trc = extra["space"]
             frame.pts, frame.time_base = stamp, Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+        if seconds:
+            container.mux([*sound.encode(silence), *sound.encode()])
     return path
+
+
+def played(data):
+    """The frames that FFmpeg gives when it decodes a whole file and goes on past errors."""
+    frames = []
+    with av.open(io.BytesIO(data)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        for packet in container.demux(video=0):
+            with suppress(av.FFmpegError):
+                frames += [frame.to_ndarray(format="rgb24") for frame in packet.decode()]
+    return np.stack(frames)
+
+
+def packet_places(data):
+    """Where each video packet starts in the file."""
+    with av.open(io.BytesIO(data)) as container:
+        return [packet.pos for packet in container.demux(video=0) if packet.size]
 
 
 class Camera:

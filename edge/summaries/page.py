@@ -44,7 +44,7 @@ def _thumbnail(entry: Entry) -> str | None:
 def _frame(video: str, start: float | None) -> np.ndarray:
     if start is None:
         return read_video(video, 1)[0]
-    from edge.runtime.media.video.files import VideoFile
+    from edge.runtime.media.video.opening import open_video
 
-    with VideoFile(video) as file:
+    with open_video(video) as file:
         return file.frame_at(start)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from edge.runtime.backends.contract import Tensor
 from edge.runtime.feeds.device import DeviceFeed
-from edge.runtime.feeds.plain import BT601, encoded, plain_clip, plain_jpeg, ramps, small_clip
+from edge.runtime.feeds.plain import BT601, ENCODERS, encoded, plain_clip, plain_jpeg, small_clip
 from edge.runtime.gpu import DeviceArray
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Clips, Images
@@ -19,7 +19,6 @@ Sample = dict[str, np.ndarray]
 """One row, by the name of the pipeline's input."""
 
 _FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "INTERP_LANCZOS3"}
-_CODECS = {"cpu": {"vp8", "vp9"}, "mixed": {"h264", "hevc", "vp9"}}
 
 
 class DaliFeed(DeviceFeed):
@@ -80,14 +79,12 @@ class DaliImageFeed(DaliFeed):
     def _stand_in(self, pixels: np.ndarray) -> Sample:
         return {"file": np.frombuffer(encoded(Image.fromarray(pixels), "BMP"), np.uint8)}
 
-    def _test_file(self) -> bytes:
-        return encoded(ramps(), "JPEG")
-
 
 class DaliClipFeed(DaliFeed):
     """The host's timeline says which frames."""
 
     tolerance = 2.0
+    kinds = tuple((codec, BT601) for codec in ENCODERS)
 
     def _graph(self) -> Any:
         byte, whole = types.DALIDataType.UINT8, types.DALIDataType.INT32
@@ -102,15 +99,12 @@ class DaliClipFeed(DaliFeed):
         return self._resized(decoded) * keep + hosted
 
     def _sample(self, source: Any, max_pixels: int) -> Sample | None:
-        found = plain_clip(source, self.media.shape[0], _CODECS[self._decoder], BT601, max_pixels)
+        found = plain_clip(source, self.media.shape[0], self.kinds, max_pixels)
         return _clip_row(*found, _level(1), _level(0)) if found else None
 
     def _stand_in(self, pixels: np.ndarray) -> Sample:
         """Every row must decode something, so it decodes one small frame and throws it away."""
-        return _clip_row(self._test_file(), np.zeros(1), _level(0), pixels)
-
-    def _test_file(self) -> bytes:
-        return small_clip("webm", "libvpx-vp9")
+        return _clip_row(small_clip(*self.kinds[0]), np.zeros(1), _level(0), pixels)
 
 
 def _clip_row(file: bytes, frames: np.ndarray, keep: np.ndarray, hosted: np.ndarray) -> Sample:

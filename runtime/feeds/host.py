@@ -11,6 +11,7 @@ from edge.runtime.backends.contract import Tensor
 from edge.runtime.errors import InputError
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Media, Timed
+from edge.runtime.media.notes import log_note, note_of
 from edge.runtime.media.sources import FILE
 from edge.runtime.tracing import span
 
@@ -22,6 +23,8 @@ class Batch:
     errors: dict[int, str]
     seconds: dict[int, float] = field(default_factory=dict)
     """For a model that takes both photos and clips: the length of each row that is a clip."""
+    notes: dict[int, str] = field(default_factory=dict)
+    """What a user should know of a row that was read all the same, such as that it ends early."""
 
 
 class HostFeed:
@@ -51,6 +54,9 @@ class HostFeed:
                     batch.pixels[row] = pixels = self._pixels(sources[row], threads)
                 if isinstance(pixels, Timed) and pixels.seconds is not None:
                     batch.seconds[row] = pixels.seconds
+                if note := note_of(pixels):
+                    batch.notes[row] = note
+                    log_note(sources[row], note)
             except InputError as error:
                 batch.errors[row] = str(error)
 

@@ -17,7 +17,13 @@ import numpy as np
 from edge.cpp_ext.library import View, load_library
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.device import DeviceFeed
-from edge.runtime.feeds.plain import BT601, BT709, encoded, plain_clip, plain_jpeg, ramps, small_clip
+from edge.runtime.feeds.plain import (
+    BT601,
+    BT709,
+    ENCODERS,
+    plain_clip,
+    plain_jpeg,
+)
 from edge.runtime.gpu import CAPTURE_LOCK, DeviceArray, Gpu, call, foreign_layout
 from edge.runtime.media import Clips, Images
 from edge.runtime.media.images import MAX_PIXELS
@@ -120,22 +126,17 @@ class NvidiaImageFeed(ResizingFeed):
         images = self._decoder.decode(list(files.values()), cuda_stream=int(self._gpu.stream))
         self._resize(_views(images, len(files)), list(files))
 
-    def _test_file(self) -> bytes:
-        return encoded(ramps(), "JPEG")
-
 
 class NvidiaClipFeed(ResizingFeed):
     """Each thread keeps its decoder, since making one takes longer than decoding a clip."""
 
     tolerance = 2.0
+    kinds = tuple((codec, matrix) for codec in ENCODERS for matrix in (BT601, BT709))
 
     def __init__(self, media: Clips, batch_size: int, device: int | None) -> None:
         self._decoders: dict[int, Any] = {}
         self._decoding = ThreadPoolExecutor(_NVDEC_THREADS, "edge-nvdec")
-        self._matrices: tuple[int, ...] = (*BT601, BT709)
         super().__init__(media, batch_size, device)
-        if not self._matches_host(small_clip("mp4", "libx264", BT709)):
-            self._matrices = BT601
 
     def close(self) -> None:
         self._worker.shutdown()
@@ -144,7 +145,7 @@ class NvidiaClipFeed(ResizingFeed):
         super().close()
 
     def _sample(self, source: Any, max_pixels: int) -> tuple[bytes, np.ndarray] | None:
-        return plain_clip(source, self.media.shape[0], ("h264", "hevc", "vp9"), self._matrices, max_pixels)
+        return plain_clip(source, self.media.shape[0], self.kinds, max_pixels)
 
     def _decode_into(self, files: dict[int, Any]) -> None:
         jobs = [self._decoding.submit(self._decode_clip, row, *sample) for row, sample in files.items()]
@@ -167,9 +168,6 @@ class NvidiaClipFeed(ResizingFeed):
             size = math.prod(self.media.shape[1:])
             self._resize([views[index] for index in order], [row + n * size for n in range(len(order))])
             self._decoders[threading.get_ident()] = decoder
-
-    def _test_file(self) -> bytes:
-        return small_clip("mp4", "libx264")
 
 
 def rgb_view(source: Any) -> View | None:

@@ -11,41 +11,48 @@ import numpy as np
 from PIL import Image
 
 from edge.runtime.errors import InputError
+from edge.runtime.feeds.bitstreams import is_steady
+from edge.runtime.media import jpeg
+from edge.runtime.media.colour import icc_transform
 from edge.runtime.media.sources import file_length
 
+BT601, BT709 = 5, 1
+"""FFmpeg's numbers for colour matrices."""
+ENCODERS = {"h264": ("mp4", "libx264"), "hevc": ("mp4", "libx265"), "vp9": ("webm", "libvpx-vp9")}
+"""The codecs that a GPU may be given, with the container and the encoder of a test clip."""
+
+ClipKind = tuple[str, int]
+"""A codec and a colour matrix."""
+
 _MAX_BYTES = 32 << 20
-_HUFFMAN_FRAMES, _APP1, _ADOBE, _SCAN = (0xC0, 0xC1, 0xC2), 0xE1, 0xEE, 0xDA
-BT601, BT709, _FULL_RANGE = (2, 5, 6), 1, 2
-"""FFmpeg's numbers. The first are for the colour matrix that every decoder applies, and for none stated."""
+_ICC = b"ICC_PROFILE\0"
+_LIKE_BT601, _FULL_RANGE = (2, 5, 6), 2
+"""FFmpeg's numbers. The first include the one for no matrix stated."""
+_INDEXED_FORMATS = ("mov", "matroska", "avi")
+"""GPU decoders seek by a container's index, which a raw stream or a broadcast lacks."""
 _SIDES = range(144, 4097, 2)
 """What NVDEC takes in each codec."""
 
 
 def plain_jpeg(source: Any, max_pixels: int) -> bytes | None:
-    """Its bytes, if it is a whole YCbCr or grey JPEG. Pillow is slower to say so than a GPU decodes."""
+    """Its bytes, if it is a whole sRGB or grey JPEG. Pillow is slower to say so than a GPU decodes."""
     try:
-        data, place, fits = _contents(source), 2, False
-        # A GPU would fill in a cut file without a word.
-        while data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9"):
-            mark, kind, length = struct.unpack_from(">BBH", data, place)
-            start, place = place + 4, place + 2 + length
-            if mark != 0xFF or kind == _SCAN:
-                return data if fits and mark == 0xFF else None
-            if kind in _HUFFMAN_FRAMES:
+        data, mode, profile = _contents(source), None, b""
+        if not (data.startswith(jpeg.START) and data.endswith(jpeg.END)):
+            return None  # A GPU would fill in a cut file without a word.
+        for marker, start, end in jpeg.segments(data):
+            if marker == jpeg.SCAN:
+                return data if mode and not (profile and icc_transform(profile, mode)) else None
+            if marker in jpeg.HUFFMAN_FRAMES:
                 bits, height, width, channels, first = struct.unpack_from(">BHHBB", data, start)
-                fits = (
-                    bits == 8
-                    and channels in (1, 3)
-                    and first != ord("R")
-                    and 0 < width * height <= max_pixels
-                )
-            elif (
-                kind == _APP1
-                and data.startswith(b"http", start)
-                and data.find(b"Orientation", start, place) > 0
-            ):
-                break  # Only the host reads an orientation from XMP.
-            elif kind == _ADOBE and data[start + 11 : start + 12] == b"\0":
+                fits = bits == 8 and first != ord("R") and 0 < width * height <= max_pixels
+                mode = {1: "L", 3: "RGB"}.get(channels) if fits else None
+            elif marker == jpeg.APP2 and data.startswith(_ICC, start):
+                profile += data[start + len(_ICC) + 2 : end]
+            elif marker == jpeg.APP1 and data.startswith(b"http", start):
+                if data.find(b"Orientation", start, end) > 0:
+                    break  # Only the host reads an orientation from XMP.
+            elif marker == jpeg.ADOBE and data[start + 11 : start + 12] == b"\0":
                 break
     except (OSError, ValueError, struct.error):
         pass
@@ -53,30 +60,52 @@ def plain_jpeg(source: Any, max_pixels: int) -> bytes | None:
 
 
 def plain_clip(
-    source: Any, count: int, codecs: Collection[str], matrices: Collection[int], max_pixels: int
+    source: Any, count: int, kinds: Collection[ClipKind], max_pixels: int
 ) -> tuple[bytes, np.ndarray] | None:
-    """Its bytes and the numbers of its `count` frames, if it is upright 8-bit 4:2:0 with whole timestamps."""
+    """Its bytes and the numbers of its `count` frames, if it is of these kinds and has nothing unusual."""
     from edge.runtime.media.video.files import VideoFile
-    from edge.runtime.media.video.frames import orientation, reading
+    from edge.runtime.media.video.frames import reading
 
     try:
         with VideoFile(data := _contents(source)) as video, reading():
-            codec, timeline = video.stream.codec_context, video.timeline
+            codec = video.demuxer.stream.codec_context
+            name, size = codec.name, (codec.width, codec.height)
             plain = (
-                codec.name in codecs
-                and codec.width in _SIDES
-                and codec.height in _SIDES
+                any(name == known for known, _ in kinds)
+                and all(side in _SIDES for side in size)
                 and codec.width * codec.height * count <= max_pixels
-                and not timeline.blind
-                and len(timeline.times) == timeline.packets
-                and (first := next(video.frames([0]))).format.name == "yuv420p"
-                and first.colorspace in matrices
-                and first.color_range != _FULL_RANGE
-                and orientation(first) == (False, 1, 1)
+                and _is_plain_file(video)
+                and _is_plain_frame(first := next(video.frames([0])))
+                and (first.width, first.height) == size
+                and (name, BT601 if first.colorspace in _LIKE_BT601 else first.colorspace) in kinds
+                and not video.note
             )
-            return (data, video.spread(count)) if plain else None
+            return (data, video.schedule.spread(count)) if plain else None
     except (OSError, ValueError):
         return None
+
+
+def _is_plain_file(video: Any) -> bool:
+    """Whether each packet is one whole frame of one size, which its stamp finds."""
+    codec, timeline = video.demuxer.stream.codec_context, video.timeline
+    return (
+        video.demuxer.format in _INDEXED_FORMATS
+        and not (video.note or timeline.blind or timeline.restamped)
+        and len(video.schedule.times) == timeline.packets
+        and is_steady(video.kept, codec)
+    )
+
+
+def _is_plain_frame(frame: Any) -> bool:
+    from edge.runtime.media.video.frames import colour_space, orientation
+
+    return (
+        frame.format.name == "yuv420p"
+        and frame.color_range != _FULL_RANGE
+        and colour_space(frame).is_ordinary
+        and not frame.interlaced_frame
+        and orientation(frame) == (False, 1, 1)
+    )
 
 
 def encoded(image: Image.Image, file_format: str) -> bytes:
@@ -91,11 +120,13 @@ def ramps(turn: int = 0) -> Image.Image:
 
 
 @cache
-def small_clip(container: str, codec: str, matrix: int = BT601[1]) -> bytes:
+def small_clip(codec: str, matrix: int = BT601) -> bytes:
     import av
 
+    container, encoder = ENCODERS[codec]
+    options = {"x265-params": "log-level=none:pools=none:bframes=0"} if codec == "hevc" else {}
     with av.open(buffer := io.BytesIO(), "w", container) as file:
-        stream: Any = file.add_stream(codec, 4, width=256, height=256)
+        stream: Any = file.add_stream(encoder, 4, options, width=256, height=256)
         stream.codec_context.colorspace, stream.codec_context.max_b_frames = matrix, 0
         for turn in range(4):
             frame = av.VideoFrame.from_ndarray(np.asarray(ramps(turn)))

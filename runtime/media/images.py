@@ -1,63 +1,83 @@
-"""Turns whatever a user calls an image into upright RGB."""
+"""Turns whatever a user calls an image into upright sRGB."""
 
 import io
 import os
-from collections.abc import Iterator
+import re
+import struct
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from edge.runtime.errors import InputError, one_line
-from edge.runtime.media.sources import ENCODED, file_length, host_array
+from edge.runtime.media import jpeg
+from edge.runtime.media.colour import Cicp, to_srgb
+from edge.runtime.media.depth import deep_colour, deep_grey, to_8_bits
+from edge.runtime.media.notes import noted
+from edge.runtime.media.sources import ENCODED, file_length, host_array, read_bytes
 
 MAX_PIXELS = 160_000_000
 MAX_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
-"""The decoders that may see a user's file. Pillow has others, one of which starts Ghostscript."""
+"""These decoders and HEIC's may see a user's file. Pillow has others, one of which starts Ghostscript."""
+ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
+FRAME_BYTES = 8 << 20
+"""How far into a JPEG a second frame is looked for."""
 
 _DRAFT_MARGIN = 2
 """A JPEG is decoded at reduced size only while it stays this many times the size that the model takes."""
+
+Resize = Callable[[Image.Image], Image.Image]
 
 
 def read_image(source: Any) -> np.ndarray:
     """Upright RGB, uint8 `(H, W, 3)`, from a path, encoded bytes, a PIL image, or an array on any device."""
     with open_image(source) as image:
-        return np.array(_upright_rgb(image))
+        return np.array(_decoded(image, source))
 
 
 def model_pixels(source: Any, size: int, filter: str = "bilinear") -> np.ndarray:
     """The whole picture, stretched to uint8 `(size, size, 3)`: what training and every feed give a model."""
+    resampling = Image.Resampling[filter.upper()]
     with open_image(source) as image:
-        if image is not source:
-            image.draft(None, (_DRAFT_MARGIN * size, _DRAFT_MARGIN * size))
-        return np.asarray(_upright_rgb(image).resize((size, size), Image.Resampling[filter.upper()]))
+        own = image is not source
+        several = own and (is_animation(image) or (image.format == "TIFF" and image.is_animated))
+        side = _DRAFT_MARGIN * size if own else None
+        pixels = np.asarray(_decoded(image, source, lambda full: full.resize((size, size), resampling), side))
+        return noted(pixels, "only the first of its pictures is read" if several else None)
 
 
 def small_image(source: Any, side: int) -> Image.Image:
     """Upright RGB that fits in a square, for a person to see."""
     with open_image(source) as image:
-        image.draft(None, (side, side))
-        return ImageOps.contain(_upright_rgb(image), (side, side))
+        return _decoded(image, source, lambda full: ImageOps.contain(full, (side, side)), side)
+
+
+def is_animation(image: Image.Image) -> bool:
+    return image.format in ANIMATED_FORMATS and getattr(image, "is_animated", False)
 
 
 def is_photo(source: Any) -> bool:
-    """Whether a file starts as a still image does. An animated GIF is a clip."""
+    """Whether a file starts as a still image does. An animation is a clip, and so is a run of JPEGs."""
     try:
-        with Image.open(_within_byte_limit(source), formats=FORMATS) as image:
-            return not (image.format == "GIF" and getattr(image, "is_animated", False))
+        with _open_file(source) as image:
+            if image.format == "JPEG":
+                return not jpeg.is_motion_jpeg(read_bytes(source, FRAME_BYTES))
+            return not is_animation(image)
     except Exception as error:  # What is wrong with the file is for its reader to say.
         return isinstance(error, Image.DecompressionBombError)
 
 
 @contextmanager
-def open_image(source: Any) -> Iterator[Image.Image]:
+def open_image(source: Any) -> Iterator[Any]:
     """Reads the header and applies the limits. Any failure to decode, here or inside, is an InputError."""
     try:
         if isinstance(source, ENCODED):
-            with Image.open(_within_byte_limit(source), formats=FORMATS) as image:
+            with _open_file(source) as image:
                 _check_size(*image.size)
                 yield image
         else:
@@ -67,7 +87,7 @@ def open_image(source: Any) -> Iterator[Image.Image]:
     except InputError:
         raise
     except UnidentifiedImageError as error:
-        raise InputError(f"not an image in a supported format ({', '.join(FORMATS)})") from error
+        raise InputError(f"not an image in a supported format ({', '.join(FORMATS)}, HEIC)") from error
     except Image.DecompressionBombError as error:
         raise InputError(f"the image is over the limit of {MAX_PIXELS:,} pixels") from error
     except Exception as error:  # Pillow's decoders raise a dozen types for damaged data.
@@ -75,10 +95,27 @@ def open_image(source: Any) -> Iterator[Image.Image]:
         raise InputError(f"cannot read the image: {cause}") from error
 
 
-def _within_byte_limit(source: Any) -> Path | io.BytesIO:
+def _open_file(source: Any) -> ImageFile.ImageFile:
     if (length := file_length(source)) > MAX_BYTES:
         raise InputError(f"the file has {length:,} bytes, over the limit of {MAX_BYTES:,}")
+    try:
+        return Image.open(_as_file(source), formats=FORMATS)
+    except UnidentifiedImageError:
+        if read_bytes(source, 4, 4) != b"ftyp":
+            raise
+    _register_heif()  # Its library is loaded only for a file that may need it.
+    return Image.open(_as_file(source), formats=["HEIF"])
+
+
+def _as_file(source: Any) -> Any:
     return Path(source) if isinstance(source, (str, os.PathLike)) else io.BytesIO(source)
+
+
+@cache
+def _register_heif() -> None:
+    from pi_heif import register_heif_opener
+
+    register_heif_opener()
 
 
 def _check_size(width: int, height: int) -> None:
@@ -95,22 +132,56 @@ def _from_array(source: Any) -> Image.Image:
     if array.dtype not in (np.uint8, np.uint16):
         raise InputError(f"an image array must be uint8 or uint16, not {array.dtype}")
     _check_size(array.shape[1], array.shape[0])
-    array = array if array.dtype == np.uint8 else _to_8_bits(array, 65535)
+    array = array if array.dtype == np.uint8 else to_8_bits(array)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = Image.fromarray(_to_8_bits(np.asarray(image), 1 if image.mode == "F" else 65535))
+def _decoded(
+    image: Image.Image, source: Any, resize: Resize | None = None, least_side: int | None = None
+) -> Image.Image:
+    """Colours are converted last, when there are fewest pixels."""
+    profile = image.info.get("icc_profile")
+    space = None if profile else _colour_space(image, source)
+    image = _opaque(_upright(_loaded(image, source, least_side)))
+    image = to_srgb(resize(image) if resize else image, profile)
+    return Image.fromarray(space.to_sdr(np.asarray(image))) if space and not space.is_ordinary else image
+
+
+def _loaded(image: Image.Image, source: Any, least_side: int | None) -> Image.Image:
+    """At 8 bits. A JPEG may be reduced, while both its sides stay `least_side` or more."""
+    if isinstance(source, ENCODED) and (deep := deep_colour(image, lambda: _open_file(source))):
+        return deep
+    if least_side:
+        image.draft(None, (least_side, least_side))
+    try:
+        image.load()
+    except OSError:
+        is_jpeg = image.format == "JPEG" and isinstance(source, ENCODED)
+        if not (whole := is_jpeg and jpeg.with_end_marker(read_bytes(source))):
+            raise
+        image = _open_file(whole)
+        image.draft(None, (least_side, least_side) if least_side else None)
+    return deep_grey(image) or image
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    return ImageOps.exif_transpose(image) if turned else image
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """On white, in one of the modes that a colour profile can describe."""
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
 
 
-def _to_8_bits(values: np.ndarray, white: int) -> np.ndarray:
-    if not 0 <= values.min() <= values.max() <= white:
-        raise InputError(f"the image has values outside 0 to {white}, so its white level is unknown")
-    return np.rint(values * np.float32(255 / white)).astype(np.uint8)
+def _colour_space(image: Image.Image, source: Any) -> Cicp | None:
+    """What a HEIC or AVIF file states in place of a profile. Pillow does not pass on AVIF's."""
+    if stated := image.info.get("nclx_profile"):
+        return Cicp(stated["color_primaries"], stated["transfer_characteristics"])
+    if image.format == "AVIF" and isinstance(source, ENCODED):
+        box = re.search(rb"colrnclx(....)", read_bytes(source, 4096), re.DOTALL)
+        return Cicp(*struct.unpack(">HH", box[1])) if box else None
+    return None

@@ -8,8 +8,10 @@ import numpy as np
 
 from edge.runtime.errors import InputError
 from edge.runtime.media.features import open_features, open_regions
-from edge.runtime.media.images import is_photo, model_pixels, read_image
+from edge.runtime.media.images import is_photo, model_pixels, open_image, read_image
+from edge.runtime.media.notes import Noted, log_note, note_of, noted
 from edge.runtime.media.sources import ENCODED, host_array
+from edge.runtime.media.video.recording import evenly_spaced
 
 if TYPE_CHECKING:
     from edge.runtime.bundle import Preprocessing
@@ -28,12 +30,9 @@ def read_video(source: Any, frames: int = 8) -> np.ndarray:
     """
     if not 1 <= frames <= MAX_FRAMES:
         raise InputError(f"frames must be from 1 to {MAX_FRAMES}, not {frames}")
-    return _clip(source, frames, None, threads=0)[0]
-
-
-def evenly_spaced(start: float | np.ndarray, end: float | np.ndarray, count: int) -> np.ndarray:
-    """The middle of each of `count` equal parts."""
-    return start + (end - start) * (np.arange(count) + 0.5) / count
+    clip = _clip(source, frames, None, threads=0)
+    log_note(source, clip.note)
+    return np.asarray(clip)
 
 
 class Media(ABC):
@@ -42,7 +41,7 @@ class Media(ABC):
     """The name of its column in a ROWS file, and of the `encode` stage's input."""
     other_column: ClassVar[str] = ""
     suffixes: ClassVar[str]
-    """What is looked for in a folder."""
+    """In a folder, such files are taken unseen, so that a damaged one is reported."""
     dtype: ClassVar[type] = np.uint8
 
     @property
@@ -53,6 +52,10 @@ class Media(ABC):
     @abstractmethod
     def read(self, source: Any, threads: int = 1) -> np.ndarray:
         """One input as the model takes it. Any fault in it is an InputError."""
+
+    def recognizes(self, path: str) -> bool:
+        """Whether a file with some other suffix holds this kind of input."""
+        return False
 
     def is_one(self, source: Any) -> bool:
         """False for a list, an iterator, or an array with a batch axis."""
@@ -67,8 +70,7 @@ class Images(Media):
     filter: str = "bilinear"
 
     noun = column = "image"
-    # HEIC cannot be decoded. It is listed so that a phone's photos are reported, not passed over.
-    suffixes = ".jpg .jpeg .jpe .jfif .png .webp .avif .tif .tiff .gif .bmp .ppm .pgm .jp2 .heic .heif"
+    suffixes = ".jpg .jpeg .jpe .jfif .png .webp .avif .tif .tiff .gif .bmp .ppm .pgm .jp2 .heic .heif .hif"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,6 +78,9 @@ class Images(Media):
 
     def read(self, source: Any, threads: int = 1) -> np.ndarray:
         return model_pixels(source, self.size, self.filter)
+
+    def recognizes(self, path: str) -> bool:
+        return _holds_image(path)
 
 
 @dataclass(frozen=True)
@@ -85,25 +90,34 @@ class Clips(Media):
     filter: str = "bilinear"
 
     noun = column = "video"
-    suffixes = ".mp4 .m4v .mov .3gp .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .flv .wmv .ogv .gif .h264 .h265"
+    suffixes = (
+        ".mp4 .m4v .mov .3gp .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .vob .flv .wmv .asf .ogv .mxf .dv .dav"
+        " .gif .apng .mjpeg .mjpg .ivf .y4m .h264 .264 .h265 .265 .hevc"
+    )
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.frames, self.size, self.size, 3
 
     def read(self, source: Any, threads: int = 1) -> np.ndarray:
-        return _clip(source, self.frames, self.size, threads, self.filter)[0]
+        clip = _clip(source, self.frames, self.size, threads, self.filter)
+        return noted(np.asarray(clip), clip.note)
+
+    def recognizes(self, path: str) -> bool:
+        from edge.runtime.media.video.opening import holds_video
+
+        return holds_video(path)
 
 
-class Timed(np.ndarray):
+class Timed(Noted):
     """A clip's frames as a model takes them, with its length."""
 
     seconds: float | None = None
 
     @classmethod
-    def of(cls, frames: np.ndarray, seconds: float) -> "Timed":
+    def of(cls, frames: np.ndarray, seconds: float, note: str | None = None) -> "Timed":
         timed = frames.view(cls)
-        timed.seconds = seconds
+        timed.seconds, timed.note = seconds, note
         return timed
 
 
@@ -118,11 +132,15 @@ class PhotosOrClips(Clips):
         if isinstance(source, Timed) and source.seconds is not None:
             return source
         if is_photo(source) if isinstance(source, ENCODED) else len(getattr(source, "shape", ())) < 4:
-            return model_pixels(source, self.size, self.filter)[None]
+            photo = model_pixels(source, self.size, self.filter)
+            return noted(photo[None], note_of(photo))
         try:
-            return Timed.of(*_clip(source, self.frames, self.size, threads, self.filter))
+            return _clip(source, self.frames, self.size, threads, self.filter)
         except InputError as error:
             raise InputError(str(error).replace("not a video", "not an image or a video")) from error
+
+    def recognizes(self, path: str) -> bool:
+        return _holds_image(path) or super().recognizes(path)
 
 
 @dataclass(frozen=True)
@@ -195,20 +213,25 @@ def media_of(preprocessing: "Preprocessing") -> Media:
     return kind(preprocessing.image_size, preprocessing.frames, preprocessing.filter)
 
 
-def _clip(
-    source: Any, count: int, size: int | None, threads: int, filter: str = "bilinear"
-) -> tuple[np.ndarray, float]:
-    """Its frames, and its length in seconds."""
-    if isinstance(source, ENCODED):
-        from edge.runtime.media.video.files import VideoFile
+def _holds_image(path: str) -> bool:
+    try:
+        with open_image(path) as image:
+            return image.format != "TIFF"  # So is a camera's raw file, of which Pillow reads the preview.
+    except InputError:
+        return False
 
-        with VideoFile(source, threads, filter) as video:
-            return video.clip(count, size), video.timeline.duration
+
+def _clip(source: Any, count: int, size: int | None, threads: int, filter: str = "bilinear") -> Timed:
+    if isinstance(source, ENCODED):
+        from edge.runtime.media.video.opening import open_video
+
+        with open_video(source, threads, filter) as video:
+            return Timed.of(video.clip(count, size), video.schedule.duration, video.note)
     frames = host_array(source, "a path, bytes or an array of frames")
     if frames.ndim != 4 or not len(frames):
         raise InputError(f"a video array must be (T, H, W, 3), not {frames.shape}")
     chosen = [model_pixels(f, size, filter) if size else read_image(f) for f in _spread(frames, count)]
-    return np.stack(chosen), len(frames) / _ARRAY_RATE
+    return Timed.of(np.stack(chosen), len(frames) / _ARRAY_RATE)
 
 
 def _spread(frames: np.ndarray, count: int) -> np.ndarray:

@@ -43,6 +43,15 @@ def file_length(source: Any) -> int:
     return length
 
 
+def read_bytes(source: Any, count: int | None = None, start: int = 0) -> bytes:
+    """Of a regular file or of encoded bytes: `count` of them from `start`, or else all."""
+    if not isinstance(source, (str, os.PathLike)):
+        return bytes(source[start : None if count is None else start + count])
+    with Path(source).open("rb") as file:
+        file.seek(start)
+        return file.read(count)
+
+
 def host_array(source: Any, expected: str) -> np.ndarray:
     if hasattr(source, "__cuda_array_interface__"):
         from edge.runtime.gpu import download_foreign

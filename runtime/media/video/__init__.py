@@ -1,1 +1,1 @@
-"""Reads videos with PyAV: `files` for clips and long recordings, and `live` for cameras and streams."""
+"""Reads videos: `opening` for clips, animations and long recordings, and `live` for cameras and streams."""

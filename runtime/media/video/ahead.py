@@ -8,10 +8,11 @@ from typing import Any
 
 from edge.runtime.machine import usable_cores
 from edge.runtime.media.kinds import Clips
+from edge.runtime.media.notes import log_note
 from edge.runtime.media.sources import is_live
-from edge.runtime.media.video.files import VideoFile
-from edge.runtime.media.video.frames import Window
 from edge.runtime.media.video.live import live_windows
+from edge.runtime.media.video.opening import open_video
+from edge.runtime.media.video.recording import Window
 
 
 def window_batches(source: Any, seconds: float, clips: Clips, size: int) -> Generator[list[Window]]:
@@ -69,5 +70,6 @@ def window_batches(source: Any, seconds: float, clips: Clips, size: int) -> Gene
 
 
 def _file_windows(source: Any, seconds: float, clips: Clips) -> Iterator[Window]:
-    with VideoFile(source, min(usable_cores(), 16), clips.filter) as video:
+    with open_video(source, min(usable_cores(), 16), clips.filter) as video:
         yield from video.windows(seconds, clips.frames, clips.size)
+        log_note(source, video.note)

@@ -1,171 +1,91 @@
 """A video file. Only the packets that the wanted frames need are decoded."""
 
-import io
-import math
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from itertools import islice, repeat
 from typing import Any
 
-import av
 import numpy as np
 
-from edge.runtime.errors import InputError
-from edge.runtime.media.kinds import evenly_spaced
-from edge.runtime.media.sources import file_length
-from edge.runtime.media.video.frames import Converter, Window, open_container, reading, video_stream
-from edge.runtime.media.video.timeline import Run, Timeline
-
-FORMATS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "gif", "ivf", "h264", "hevc")
-"""The demuxers that may see a user's file. FFmpeg has others, which open the addresses that a file names."""
-MAX_WINDOWS = 1_000_000
+from edge.runtime.media.video.containers import Demuxer
+from edge.runtime.media.video.decoder import Decoder, LostFrameError
+from edge.runtime.media.video.frames import Converter, reading
+from edge.runtime.media.video.recording import Recording
+from edge.runtime.media.video.timeline import Timeline, list_packets
 
 _KEPT_BYTES = 32 << 20
 """A file up to this size is read once. A larger one is read again for its frames, so memory stays flat."""
-_SIZED_FORMATS = ("mov", "matroska", "avi")
-_SLACK_SECONDS = 0.25
+_UNCOMPRESSED = ("rawvideo", "v210", "r210")
 
 
-class VideoFile:
-    """Opens a path or encoded bytes, and reads its timeline. It serves one call for pixels."""
+class VideoFile(Recording):
+    """Opens a path or encoded bytes, and reads its timeline."""
 
     def __init__(self, source: Any, threads: int = 1, filter: str = "bilinear") -> None:
-        self._source, self._threads, self._filter, self._opened = source, threads, filter, ExitStack()
-        try:
-            with reading():
-                self.bytes = file_length(source)
-                self._open()
-                self._kept: list[Any] | None = [] if self.bytes <= _KEPT_BYTES else None
-                self.timeline = Timeline(self._scan(), self.stream)
-                self._require_whole()
-        except BaseException:
-            self.close()
-            raise
-
-    def __enter__(self) -> "VideoFile":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._source, self._threads, self._filter = source, threads, filter
+        self.kept: list[Any] | None = None
+        """Its packets, if it is small."""
+        with reading():
+            self.demuxer = Demuxer(source)
+            try:
+                self._survey()
+            except BaseException:
+                self.close()
+                raise
 
     def close(self) -> None:
-        self._kept = None
-        self._opened.close()
-
-    def spread(self, count: int) -> np.ndarray:
-        """The numbers of `count` frames that are evenly spaced in time."""
-        return self.timeline.showing(evenly_spaced(0, self.timeline.duration, count))
-
-    def clip(self, count: int, size: int | None) -> np.ndarray:
-        return np.stack(list(self._pixels(self.spread(count), size)))
-
-    def frame_at(self, seconds: float) -> np.ndarray:
-        return next(self._pixels(self.timeline.showing(np.array([seconds])), None))
-
-    def windows(self, seconds: float, count: int, size: int) -> Iterator[Window]:
-        """A window for each `seconds`. A rest under half as long joins the last."""
-        duration = self.timeline.duration
-        if duration / seconds > MAX_WINDOWS:
-            raise InputError(f"its {duration:,.0f} s would give over {MAX_WINDOWS:,} captions; ask for fewer")
-        starts = seconds * np.arange(max(math.floor(duration / seconds + 0.5), 1))
-        ends = np.append(starts[1:], duration)
-        times = evenly_spaced(starts[:, None], ends[:, None], count)
-        pixels = self._pixels(self.timeline.showing(times.ravel()), size)
-        for start, end in zip(starts, ends, strict=True):
-            yield Window(float(start), float(end), np.stack(list(islice(pixels, count))))
+        self.kept = None
+        self.demuxer.close()
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         """The decoded frames with these numbers, which must rise."""
-        if self._kept is None:
-            self._open()
-        codec = self.stream.codec_context
-        codec.thread_type, codec.thread_count = "AUTO", self._threads
-        stored = self._demux() if self._kept is None else self._kept
-        packets = enumerate(zip(self.timeline.numbers(), stored, strict=False))
-        for run in self.timeline.runs(numbers):
-            wanted, frame = run.numbers[::-1], None
-            for number, frame in self._decode(run, packets):
-                while wanted and wanted[-1] <= number:
-                    wanted.pop()
+        done, further, threads = 0, 0, self._threads
+        while done < len(numbers):
+            packets = self.kept if self.kept and not further else self._reopened()
+            decoder, rest = Decoder(self.demuxer.stream, packets, self.timeline, threads), numbers[done:]
+            try:
+                for frame in decoder.play(rest, further) if further else decoder.pick(rest):
+                    self._note_damage(decoder)
+                    done += 1
                     yield frame
-                if not wanted:
-                    break
-            if frame is None:
-                raise InputError(f"the video is damaged at {self.timeline.times[wanted[-1]]:.1f} s")
-            yield from [frame] * len(wanted)  # Like a player, it holds the picture over a lost frame.
-            codec.flush_buffers()
+            except LostFrameError:
+                further = max(2 * further, 1)
+                threads = 1 if decoder.damaged else threads  # Threads lose sound frames with a damaged one.
 
-    def _pixels(self, numbers: np.ndarray, size: int | None) -> Iterator[np.ndarray]:
-        (distinct, repeats), convert = np.unique(numbers, return_counts=True), Converter(size, self._filter)
+    def _pictures(self, numbers: list[int], size: int | None) -> Iterator[np.ndarray]:
         with reading():
-            for frame, count in zip(self.frames(distinct.tolist()), repeats, strict=True):
-                yield from repeat(convert(frame), count)
+            yield from map(Converter(size, self._filter), self.frames(numbers))
 
-    def _decode(self, run: Run, packets: Iterator[tuple[int, tuple[int, Any]]]) -> Iterator[tuple[int, Any]]:
-        """Each frame that the run gives, with its number."""
-        codec, wanted = self.stream.codec_context, set(run.numbers)
-        # In other codecs, a higher layer may lean on a frame that is marked as one that nothing refers to.
-        skipping = codec.name == "h264" and not self.timeline.blind
+    def _reopened(self) -> Iterator[Any]:
+        self.close()
+        self.demuxer = Demuxer(self._source)
+        return self.demuxer.packets()
 
-        def decoded() -> Iterator[Any]:
-            for place, (number, packet) in packets:
-                if place >= run.first:
-                    packet.pts = int(number)
-                    codec.skip_frame = "NONREF" if skipping and 0 <= number not in wanted else "DEFAULT"
-                    yield from codec.decode(packet)
-                if place == run.last:
-                    break
-            yield from codec.decode(None)
+    def _survey(self) -> None:
+        demuxer = self.demuxer
+        self.kept = list(demuxer.packets(survey=True)) if demuxer.bytes <= _KEPT_BYTES else None
+        entries = list_packets(demuxer.packets(survey=True) if self.kept is None else self.kept)
+        whole = self._whole_packets()
+        self.timeline = Timeline(entries[:whole], self.demuxer)
+        self.schedule = self.timeline.schedule
+        if whole < len(entries) or demuxer.ends_early(self.timeline.last_length):
+            self.note = f"the video ends early, at {self.schedule.end:.1f} s"
+        elif demuxer.skipped_data():
+            self.note = "the video is damaged, and a part of it was skipped"
 
-        if self.timeline.blind:
-            return enumerate(decoded(), self.timeline.first_from(run.first))
-        return ((frame.pts, frame) for frame in decoded() if frame.pts is not None and frame.pts >= 0)
+    def _whole_packets(self) -> int:
+        """A recording that lost power ends in part of a packet, or in space that was never written."""
+        count, last = self.demuxer.count, self.demuxer.last
+        if last is None:
+            return 0
+        if _is_blank(last) and self.demuxer.stream.codec_context.name not in _UNCOMPRESSED:
+            packets = enumerate(self.kept or self._reopened(), 1)
+            return max((place for place, packet in packets if not _is_blank(packet)), default=0)
+        return count - (count > 1 and self.demuxer.ends_within_a_packet())
 
-    def _open(self) -> None:
-        self._opened.close()
-        named = isinstance(self._source, (str, os.PathLike))
-        file = f"file:{os.fspath(self._source)}" if named else io.BytesIO(self._source)
-        options = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "file"}
-        try:
-            container = open_container(file, options)
-        except (av.InvalidDataError, av.ArgumentError, av.EOFError):
-            raise InputError("not a video in a supported format, or one that is cut short") from None
-        self._container = self._opened.enter_context(container)
-        if container.metadata.get("major_brand") in ("heic", "heix", "mif1"):
-            raise InputError(
-                "it is a HEIC photo, which is not supported"
-            )  # FFmpeg would give one tile of it.
-        self.stream = video_stream(container)
+    def _note_damage(self, decoder: Decoder) -> None:
+        if decoder.damaged and not self.note:
+            seconds = self.schedule.times[max(decoder.damaged[0], 0)]
+            self.note = f"the video is damaged at {seconds:.1f} s, and shows there what a player would"
 
-    def _demux(self) -> Iterator[Any]:
-        return (packet for packet in self._container.demux(self.stream) if packet.size)
 
-    def _scan(self) -> Iterator[Any]:
-        """The video's packets. On the way, it notes where the last packet of any stream ends."""
-        ends: dict[int, int] = {}
-        self._cut = False
-        for packet in self._container.demux():
-            if not packet.size:
-                continue
-            if packet.pts is not None:
-                index = packet.stream_index
-                ends[index] = max(ends.get(index, packet.pts), packet.pts + (packet.duration or 0))
-            if packet.stream_index == self.stream.index:
-                self._cut = packet.is_corrupt
-                if self._kept is not None:
-                    self._kept.append(packet)
-                yield packet
-        streams: Any = self._container.streams
-        self._end = max((float(end * streams[i].time_base) for i, end in ends.items()), default=0.0)
-
-    def _require_whole(self) -> None:
-        """Only some containers state a length that shows a cut."""
-        name, stream = self._container.format.name.partition(",")[0], self.stream
-        if name not in _SIZED_FORMATS:
-            return
-        # For a cut AVI file, FFmpeg shortens the duration but not the count.
-        stated = stream.frames * stream.time_base if name == "avi" else (self._container.duration or 0) / 1e6
-        short = stated - self._end > max(_SLACK_SECONDS, 2 * self.timeline.last_length)
-        if self._cut or (short and not (name == "mov" and self.timeline.packets == stream.frames)):
-            raise InputError(f"the video is cut short: it ends at {self._end:.1f} s of {float(stated):.1f} s")
+def _is_blank(packet: Any) -> bool:
+    return not np.frombuffer(packet, np.uint8).any()

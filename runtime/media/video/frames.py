@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import av
 import numpy as np
+from av.filter.graph import Graph
 from av.video.reformatter import VideoReformatter
 
 from edge.runtime.errors import InputError
+from edge.runtime.media.colour import Cicp
+from edge.runtime.media.depth import to_8_bits
 
 MAX_PIXELS = 40_000_000
 """In one frame. 8K has 35 million."""
@@ -25,20 +28,6 @@ _FILTERS, _EXACT = {"bilinear": 0x2, "bicubic": 0x4, "lanczos": 0x200}, 0x2000 |
 
 def open_container(source: Any, options: dict[str, str], **more: Any) -> Any:
     return av.open(source, "r", options=options | _OPTIONS, **more, **_ANY_METADATA)
-
-
-@dataclass(frozen=True)
-class Window:
-    """A stretch of a video, in seconds from its start."""
-
-    start: float
-    end: float
-    pixels: np.ndarray
-    """uint8 `(frames, size, size, 3)`."""
-    frames: int = 0
-    """How many frames of a live source were decoded in that time."""
-    dropped: int = 0
-    """How many that no window will show were dropped since the window before."""
 
 
 def video_stream(container: Any) -> Any:
@@ -86,9 +75,38 @@ class Converter:
         self._shape = self._shape or (frame.width, frame.height)
         self._turn = self._turn or orientation(frame)
         transposed, down, across = self._turn
-        rgb = self._reformatter.reformat(frame, *self._shape, "rgb24", interpolation=self._filter, threads=1)
-        pixels = rgb.to_ndarray()
+        pixels = self._rgb(_deinterlaced(frame) if frame.interlaced_frame else frame)
         return (pixels.swapaxes(0, 1) if transposed else pixels)[::down, ::across]
+
+    def _rgb(self, frame: Any) -> np.ndarray:
+        if frame.format.name in ("gray16le", "gray16be"):  # As thermal cameras record.
+            frame = av.VideoFrame.from_ndarray(to_8_bits(frame.to_ndarray()), "gray")
+        if (space := colour_space(frame)).is_ordinary:
+            return self._scaled(frame, "rgb24")
+        # Planar, since FFmpeg gives wrong colours in packed 16-bit RGB with full chroma.
+        return space.to_sdr(self._scaled(frame, "gbrp16le"))
+
+    def _scaled(self, frame: Any, layout: str) -> np.ndarray:
+        assert self._shape
+        scaled = self._reformatter.reformat(
+            frame, *self._shape, layout, interpolation=self._filter, threads=1
+        )
+        return scaled.to_ndarray()
+
+
+def colour_space(frame: Any) -> Cicp:
+    return Cicp(frame.color_primaries, frame.color_trc)
+
+
+def _deinterlaced(frame: Any) -> Any:
+    """At the time of its first field. Scaled as it is, it would show whatever moves twice."""
+    graph: Any = Graph()
+    graph.threads = 1
+    source = graph.add_buffer(None, frame.width, frame.height, frame.format, time_base=Fraction(1, 25))
+    graph.link_nodes(source, graph.add("yadif"), graph.add("buffersink")).configure()
+    graph.push(frame)
+    graph.push(None)
+    return graph.pull()
 
 
 def orientation(frame: Any) -> tuple[bool, int, int]:

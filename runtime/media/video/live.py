@@ -12,9 +12,10 @@ import av
 import numpy as np
 
 from edge.runtime.errors import InputError
-from edge.runtime.media.kinds import Clips, evenly_spaced
+from edge.runtime.media.kinds import Clips
 from edge.runtime.media.sources import is_address, public_name
-from edge.runtime.media.video.frames import Converter, Window, open_container, reading, video_stream
+from edge.runtime.media.video.frames import Converter, open_container, reading, video_stream
+from edge.runtime.media.video.recording import Window, evenly_spaced
 
 log = logging.getLogger(__name__)
 

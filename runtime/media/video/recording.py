@@ -1,0 +1,107 @@
+"""What videos and animations share: which frames make a clip, and which make each window of a long one."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, repeat
+from typing import TypeVar
+
+import numpy as np
+
+from edge.runtime.errors import InputError
+
+MAX_WINDOWS = 1_000_000
+
+_PROMPT_START = 0.25
+"""Encoders delay the picture by a few frames. Up to so many seconds, the first window still starts at 0."""
+
+Self = TypeVar("Self", bound="Recording")
+
+
+def evenly_spaced(start: float | np.ndarray, end: float | np.ndarray, count: int) -> np.ndarray:
+    """The middle of each of `count` equal parts."""
+    return start + (end - start) * (np.arange(count) + 0.5) / count
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of a video, in seconds from its start."""
+
+    start: float
+    end: float
+    pixels: np.ndarray
+    """uint8 `(frames, size, size, 3)`."""
+    frames: int = 0
+    """How many frames of a live source were decoded in that time."""
+    dropped: int = 0
+    """How many that no window will show were dropped since the window before."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When each frame appears and when the last one ends, in seconds as a player counts them."""
+
+    times: np.ndarray
+    end: float
+
+    @property
+    def start(self) -> float:
+        return float(self.times[0])
+
+    @property
+    def duration(self) -> float:
+        return self.end - self.start
+
+    def showing(self, times: np.ndarray) -> np.ndarray:
+        """The number of the frame that is on screen at each time, or of the first."""
+        return np.maximum(self.times.searchsorted(times + 1e-6, "right") - 1, 0)
+
+    def spread(self, count: int) -> np.ndarray:
+        """The numbers of `count` frames that are evenly spaced in time."""
+        return self.showing(evenly_spaced(self.start, self.end, count))
+
+
+class Recording(ABC):
+    """An open file. It serves one call for pixels."""
+
+    schedule: Schedule
+    note: str | None = None
+    """What is wrong with it. Damage shows only once pixels have been read."""
+
+    @abstractmethod
+    def _pictures(self, numbers: list[int], size: int | None) -> Iterator[np.ndarray]:
+        """Upright RGB of the frames with these numbers, which rise."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def clip(self, count: int, size: int | None) -> np.ndarray:
+        return np.stack(list(self._pixels(self.schedule.spread(count), size)))
+
+    def frame_at(self, seconds: float) -> np.ndarray:
+        return next(self._pixels(self.schedule.showing(np.array([seconds])), None))
+
+    def windows(self, seconds: float, count: int, size: int) -> Iterator[Window]:
+        """A window for each `seconds`, from the first frame. A rest under half as long joins the last."""
+        first = self.schedule.start if self.schedule.start > _PROMPT_START else 0.0
+        duration = self.schedule.end - first
+        if duration / seconds > MAX_WINDOWS:
+            raise InputError(f"its {duration:,.0f} s would give over {MAX_WINDOWS:,} captions; ask for fewer")
+        starts = first + seconds * np.arange(max(math.floor(duration / seconds + 0.5), 1))
+        ends = np.append(starts[1:], self.schedule.end)
+        times = evenly_spaced(starts[:, None], ends[:, None], count)
+        pixels = self._pixels(self.schedule.showing(times.ravel()), size)
+        for start, end in zip(starts, ends, strict=True):
+            yield Window(float(start), float(end), np.stack(list(islice(pixels, count))))
+
+    def _pixels(self, numbers: np.ndarray, size: int | None) -> Iterator[np.ndarray]:
+        distinct, repeats = np.unique(numbers, return_counts=True)
+        for picture, count in zip(self._pictures(distinct.tolist(), size), repeats, strict=True):
+            yield from repeat(picture, count)
