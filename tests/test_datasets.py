@@ -2,17 +2,26 @@
 
 import csv
 import json
+import os
+import random
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from edge import EdgeError
+from edge.cli.requests import _named
 from edge.datasets.examples import Example
-from edge.datasets.files import files_in
+from edge.datasets.files import files_in, inputs_in
 from edge.datasets.questions import read_questions
 from edge.metrics.vqa import accuracy, normalize, score
-from edge.runtime.media import Images
+from edge.runtime.media import Clips, Images, PhotosOrClips
+from edge.training.teacher import read_question_list
+from tests.test_images import encoded
+from tests.videos import numbered, write_video
 
 CLEAN = 'image,question,answer\nphotos/a.jpg,"Café, or not?",yes\nb.jpg,How many?,2\n'
 LINES = (
@@ -35,6 +44,8 @@ def read(tmp_path, text, name="rows.csv"):
         ("image\tquestion\tanswer\nphotos\\a.jpg\tCafé, or not?\tyes\nb.jpg\tHow many?\t2\n", "rows.tsv"),
         (CLEAN.replace("image,question,answer", " Image , QUESTION ,Answer,,"), "rows.csv"),
         ("My questions,,\n\n" + CLEAN.replace("\nb", "\n\n,,\nb") + ",,\n", "rows.csv"),
+        ("Each photo, question, and its answer\nImage\n" + CLEAN, "rows.csv"),
+        (CLEAN.replace("image,question,answer", "image, question, answer, notes"), "rows.txt"),
         ("\ufeff" + LINES, "rows.jsonl"),
     ],
 )
@@ -57,6 +68,7 @@ def test_files_as_people_save_them_read_as_a_clean_one(tmp_path, text, name):
         (CLEAN.replace("answer", "question"), "rows.csv", "two question columns"),
         (CLEAN.partition("\n")[2], "rows.csv", "no header"),
         ("image,question,answer\n", "rows.csv", "no rows"),
+        (b"PK\3\4\x14\0\xff", "rows.XLSX", "is a spreadsheet; save it as CSV"),
         (LINES[:-5], "rows.jsonl", "line 3"),
     ],
 )
@@ -110,6 +122,49 @@ def test_a_folder_lists_its_images_in_order(tmp_path):
     assert list(files_in(tmp_path, Images.suffixes)) == [
         str(tmp_path / name) for name in ("a.png", "b.JPG", "c/d.webp")
     ]
+
+
+def test_inputs_are_found_by_their_contents_and_the_rest_are_counted(tmp_path, caplog):
+    clip = write_video(tmp_path / "a.mp4", [numbered(0), numbered(1)]).read_bytes()
+    first, second = map(Image.fromarray, (numbered(0), numbered(1)))
+    files = {
+        "b.lrv": clip,
+        "c": clip,
+        "d.webp": encoded(first, "WEBP", save_all=True, append_images=[second]),
+        "e.dat": encoded(first, "JPEG") + encoded(second, "JPEG"),
+        "photo": encoded(first, "JPEG"),
+        "notes.txt": b"some text\n" * 99,
+        "noise.bin": random.Random(0).randbytes(9000),
+    }
+    for name, contents in files.items():
+        (tmp_path / name).write_bytes(contents)
+    os.mkfifo(tmp_path / "pipe")
+    for media, names, others in (
+        (Clips(8, 1), "a.mp4 b.lrv c d.webp e.dat", 4),
+        (Images(8), "d.webp e.dat photo", 6),
+        (PhotosOrClips(8, 1), "a.mp4 b.lrv c d.webp e.dat photo", 3),
+    ):
+        assert [Path(found.path).name for found in inputs_in(tmp_path, media)] == names.split()
+        assert caplog.messages[-1].startswith(f"left out {others} of the files in {tmp_path}")
+
+
+def test_a_subfolder_that_cannot_be_listed_fails_alone(tmp_path):
+    for name in ("a.jpg", "b/lost.jpg", "c/d.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    requests = _named(str(tmp_path), [""], Images(8))
+    assert next(requests).source == str(tmp_path / "a.jpg")
+    shutil.rmtree(tmp_path / "b")  # Permissions would not stop a test that runs as root.
+    failed, last = requests
+    assert failed.name == str(tmp_path / "b") and "cannot list the folder" in str(failed.source)
+    assert last.source == str(tmp_path / "c/d.jpg")
+
+
+@pytest.mark.parametrize("heading", ["", "Question\n"])
+def test_a_plain_list_has_an_entry_on_each_line_whatever_its_commas(tmp_path, heading):
+    questions = ["Is this a photo, video, or drawing?", "Image, video, or neither?", "Label", "Is it day?"]
+    (tmp_path / "a.txt").write_text(heading + "\n".join(questions))
+    assert [example.question for example in read_question_list(tmp_path / "a.txt")] == questions
 
 
 @pytest.mark.parametrize(("matches", "expected"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (10, 1)])

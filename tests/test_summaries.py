@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edge import EdgeError
 from edge.summaries.album import Entry, summarize
 from edge.summaries.extract import shared_out, text_rank
+from edge.summaries.files import read_entries
 from edge.summaries.topics import text_vectors
 
 DOGS = [
@@ -81,3 +83,43 @@ def test_bad_input_is_named(cli, tmp_path, text, options, cause):
     (tmp_path / "a.txt").write_text(text)
     result = cli("summarize", tmp_path / "a.txt", *options)
     assert result.status == 2 and cause in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("short.srt", "1\n0:0:1,0 --> 0:0:3,0\nroom\n101\n\n2\n00:00:04,50 --> 00:00:06,00\na < b, c > d\n"),
+        ("tight.srt", "1\n0:00:01,000 --> 0:00:03,000\n{\\an8}room 101\n2\n0:04.5-->0:06\na < b,\nc > d"),
+        ("loose.srt", "1\n\n0:01 --> 0:03\n\n<b>room</b>\n\n101\n\n2\n\n0:04,5 --> 0:06\na < b, c > d\n\n"),
+        (
+            "words.vtt",
+            "WEBVTT\nKind: a\n\n00:01.000 --> 00:03.000 align:start\n \nroom<00:00:01.500><c> 101</c>\n\n"
+            "NOTE check\nthis\n\nsecond cue\n00:04.500 --> 00:06.000\n<v Ann>a &lt; b, c &gt; d\n",
+        ),
+    ],
+)
+def test_every_cue_of_loose_subtitles_is_read(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert list(read_entries(tmp_path / name)) == [
+        Entry("room 101", start=1),
+        Entry("a < b, c > d", start=4.5),
+    ]
+
+
+def test_a_cue_with_no_readable_time_is_named(tmp_path):
+    (tmp_path / "a.srt").write_text("1\n12 --> 14\nfirst\n")
+    with pytest.raises(EdgeError, match="line 2: a cue's time"):
+        list(read_entries(tmp_path / "a.srt"))
+
+
+def test_captions_with_commas_and_column_names_are_still_lines(tmp_path):
+    captions = [
+        "a man cooks",
+        "cap,label,straw",
+        "a man,\xa0caption,\xa0and sign",
+        "a bottle with a cap, label, and straw",
+        "a photo, caption, and logo",
+        "caption",
+    ]
+    (tmp_path / "a.txt").write_text("\n".join(captions))
+    assert list(read_entries(tmp_path / "a.txt")) == [Entry(caption) for caption in captions]

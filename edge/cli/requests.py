@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edge.cli.output import print_record
-from edge.datasets.files import files_in
+from edge.datasets.files import inputs_in
 from edge.datasets.rows import Row, read_rows
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, InputError
@@ -36,12 +36,9 @@ def gather_requests(
     if inputs and questions == []:
         example = task_named(bundle.manifest.task).stock_questions[0]
         raise EdgeError(f'ask something, such as --question "{example}"')
-    names = (
-        file
-        for name in inputs
-        for file in (files_in(name, media.suffixes) if os.path.isdir(name) else [name])  # noqa: PTH112
+    requests: Iterator[Request] = chain.from_iterable(
+        _named(name, questions or [""], media) for name in inputs
     )
-    requests: Iterator[Request] = (_named(name, questions or [""]) for name in names)
     if manifest:
         requests = chain(requests, _manifest_requests(manifest, questions, media))
     first = next(requests, None)
@@ -50,10 +47,13 @@ def gather_requests(
     return chain([first], requests)
 
 
-def _named(name: str, questions: Sequence[str]) -> Request:
+def _named(name: str, questions: Sequence[str], media: Media) -> Iterator[Request]:
     if is_address(name) or (name.startswith("/dev/") and is_live(name)):
-        return Request(public_name(name), InputError("not a file; a live source needs --every"), questions)
-    return Request(name, name, questions)
+        yield Request(public_name(name), InputError("not a file; a live source needs --every"), questions)
+    elif os.path.isdir(name):  # noqa: PTH112
+        yield from (Request(path, error or path, questions) for path, error in inputs_in(name, media))
+    else:
+        yield Request(name, name, questions)
 
 
 def _manifest_requests(manifest: Path, questions: Sequence[str] | None, media: Media) -> Iterator[Request]:

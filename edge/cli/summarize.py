@@ -75,7 +75,7 @@ def _captioned(
     bundle: Path, source: Path, every: float, options: dict[str, Any], failed: list[str]
 ) -> "Iterator[Entry]":
     from edge.cli.output import printable
-    from edge.datasets.files import files_in
+    from edge.datasets.files import inputs_in
     from edge.runtime.bundle import Bundle
     from edge.summaries.album import Entry
 
@@ -88,8 +88,9 @@ def _captioned(
     with runtime.load(bundle, **options) as captioner:
         results: Iterator[tuple[str, Any]]
         if source.is_dir():
-            names, files = tee(files_in(source, captioner.feed.media.suffixes))
-            results = zip(names, captioner.caption(files), strict=True)
+            ahead, behind = tee(inputs_in(source, captioner.feed.media))
+            captions = captioner.caption(found.error or found.path for found in ahead)
+            results = zip((found.path for found in behind), captions, strict=True)
         else:
             results = ((str(source), caption) for caption in captioner.watch(source, every))
         seen = 0

@@ -2,20 +2,24 @@
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
 
 JSON_LINES = (".jsonl", ".ndjson")
-SUFFIXES = (".csv", ".tsv", ".txt", *JSON_LINES)
+_TABLES = (".csv", ".tsv")
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+SUFFIXES = (*_TABLES, ".txt", *JSON_LINES)
 COLUMNS = {"image", "video", "question", "answer", "caption", "label", "videoid"}
 """The last is MSVD's."""
 _HEADER_WITHIN = 20
+_NO_DELIMITER = "\x1f"
+"""For a list under a heading, whose commas are text."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ def first_columns(path: Path) -> set[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
+    if path.suffix.lower() in _SPREADSHEETS:
+        raise EdgeError(f"{path} is a spreadsheet; save it as CSV in UTF-8")
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield from file
@@ -100,8 +106,9 @@ def _json_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
 
 
 def _table_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    offset, delimiter, header = _find_header(path, lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    top = list(islice(lines, _HEADER_WITHIN))
+    offset, delimiter, header, _ = _find_header(path, top)
+    reader = csv.reader(chain(top[offset:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = offset + 1
     try:
         for cells in reader:
@@ -117,18 +124,44 @@ def _table_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
         raise Row(path, line, {}).fault(f"{error}; check its quotation marks") from error
 
 
-def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    """Reads past any title to the first line that names a column. That line also shows the delimiter."""
-    for number, line in enumerate(islice(lines, _HEADER_WITHIN), 1):
-        readings = {
-            d: list(map(_name, next(csv.reader([line[:10_000]], delimiter=d, skipinitialspace=True), [])))
-            for d in ",;\t|"
-        }
-        delimiter, header = max(readings.items(), key=lambda item: (len(COLUMNS & {*item[1]}), len(item[1])))
-        if repeated := [name for name in COLUMNS if header.count(name) > 1]:
-            raise Row(path, number, {}).fault(f"there are two {repeated[0]} columns")
-        if COLUMNS & {*header}:
-            while not header[-1]:
-                header.pop()
-            return number, delimiter, header
-    raise NoHeaderError(f"{path} has no header that names its columns, such as image,question,answer")
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    is_prose: bool
+    """Whether it may as well be a sentence, such as "Is this a photo, video, or drawing?"."""
+
+    @property
+    def known(self) -> int:
+        return len(COLUMNS & {*self.names})
+
+
+def _find_header(path: Path, lines: Sequence[str]) -> _Header:
+    """The line that names most columns, below any title. It also shows the delimiter."""
+    readings = (_as_header(number, line) for number, line in enumerate(lines, 1))
+    candidates = [header for header in readings if header.known]
+    if path.suffix.lower() not in _TABLES:  # It may be a plain list, in which any line can hold such a word.
+        top = next((number for number, line in enumerate(lines, 1) if line.strip()), 0)
+        candidates = [h for h in candidates if not h.is_prose and (h.known > 1 or h.line == top)]
+    if not candidates:
+        raise NoHeaderError(f"{path} has no header that names its columns, such as image,question,answer")
+    header = max(candidates, key=lambda header: (header.known, not header.is_prose))
+    if repeated := [name for name in COLUMNS if header.names.count(name) > 1]:
+        raise Row(path, header.line, {}).fault(f"there are two {repeated[0]} columns")
+    if len(header.names) == 1 and path.suffix.lower() not in _TABLES:
+        return header._replace(delimiter=_NO_DELIMITER)
+    return header
+
+
+def _as_header(number: int, line: str) -> _Header:
+    def reading(delimiter: str) -> _Header:
+        cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+        names = list(map(_name, cells))
+        while names and not names[-1]:
+            names.pop()
+        others = [cell.strip() for cell in cells if _name(cell) not in (*COLUMNS, "")]
+        mostly_known = 2 * len(others) < len(names) and all(map(str.isidentifier, others))
+        spaced = any(cell[:1].isspace() for cell in line.rstrip().split(delimiter)[1:])
+        return _Header(number, delimiter, names, is_prose=spaced and not mostly_known)
+
+    return max(map(reading, ",;\t|"), key=lambda header: (header.known, len(header.names)))

@@ -4,13 +4,14 @@ import html
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
-from edge.datasets.rows import JSON_LINES, NoHeaderError, first_columns, read_lines, read_rows
+from edge.datasets.rows import JSON_LINES, NoHeaderError, Row, first_columns, read_lines, read_rows
 from edge.runtime.errors import EdgeError
 
-_TIME = r"(?:(\d+):)?(\d\d):(\d\d)[.,](\d{3})"
+_TIME = r"(?:(\d+):)?(\d+):(\d\d?(?:[.,]\d+)?)"
+_MARKUP = re.compile(r"</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}")
+"""Tags, the times of single words, and positions such as `{\\an8}`."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,37 @@ def _lines(path: Path) -> Iterator[Entry]:
 
 
 def _subtitles(path: Path) -> Iterator[Entry]:
-    for _, block in groupby(map(str.strip, read_lines(path)), bool):
-        lines = list(block)
-        for place, line in enumerate(lines[:2]):
-            if re.match(rf"{_TIME}\s*-->", line):
-                text = re.sub(r"<[^<>]*>", "", " ".join(lines[place + 1 :]))
-                yield Entry(html.unescape(text), start=_seconds(line))
+    """A cue runs to the next one's times, since players do not insist on the blank lines between."""
+    start, lines = None, list[str]()
+    for number, line in enumerate(read_lines(path), 1):
+        if "-->" not in line or not line.lstrip()[0].isdigit():
+            lines.append(line.rstrip("\r\n"))
+            continue
+        if not re.match(rf"\s*{_TIME}\s*-->", line):
+            raise Row(path, number, {}).fault("a cue's time must be like 00:01:02.500")
+        if start is not None:
+            yield Entry(_cue_text(_without_next_label(lines, path)), start=start)
+        start, lines = _seconds(line), []
+    if start is not None:
+        yield Entry(_cue_text(lines), start=start)
+
+
+def _without_next_label(lines: list[str], path: Path) -> list[str]:
+    """Above its times, a cue may have a number or, in WebVTT, any name."""
+    last = max((place for place, line in enumerate(lines) if line.strip()), default=None)
+    if last is None:
+        return lines
+    adjoins, set_apart = last == len(lines) - 1, last > 0 and not lines[last - 1]
+    is_number = lines[last].strip().isdigit() and (adjoins or set_apart)
+    is_name = path.suffix.lower() == ".vtt" and adjoins and set_apart
+    return lines[:last] if is_number or is_name else lines
+
+
+def _cue_text(lines: list[str]) -> str:
+    blocks = (block for block in re.split(r"\n\n+", "\n".join(lines)) if not re.match(r"NOTE(\s|$)", block))
+    return " ".join(html.unescape(_MARKUP.sub("", " ".join(blocks))).split())
 
 
 def _seconds(text: str) -> float:
-    hours, minutes, seconds, thousandths = (int(part or 0) for part in re.findall(_TIME, text)[0])
-    return 3600 * hours + 60 * minutes + seconds + thousandths / 1000
+    hours, minutes, seconds = re.findall(_TIME, text)[0]
+    return 3600 * int(hours or 0) + 60 * int(minutes) + float(seconds.replace(",", "."))

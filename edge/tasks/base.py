@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from tokenizers import Tokenizer
 
 from edge.datasets.examples import Example
-from edge.datasets.files import files_in
+from edge.datasets.files import inputs_in, readable
 from edge.runtime.media import Media
 
 Predictions = Sequence[str | None]
@@ -32,7 +32,7 @@ class Task(ABC):
     def read_unlabelled(self, path: Path, media: Media) -> list[Example]:
         """A folder of inputs, or a data file whose labels are optional."""
         if path.is_dir():
-            return [Example(Path(file)) for file in files_in(path, media.suffixes)]
+            return [Example(Path(file)) for file in readable(inputs_in(path, media))]
         return self._read_listed(path, media)
 
     @abstractmethod
