@@ -72,6 +72,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return skip_if_a_package_is_absent((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skip_if_a_package_is_absent((yield))
+
+
+def skip_if_a_package_is_absent(report):
+    """A GPU host may be offline and lack these. What needs one is skipped, and the rest still runs."""
+    for name in ("av", "num2words", "nvtx") if report.failed else ():
+        if f"No module named '{name}'" in report.longreprtext and not find_spec(name):
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {name}")
+    return report
+
+
 def picture(colour, seed=0, size=(120, 100)):
     """A patch of a colour on grey noise."""
     random = np.random.default_rng(seed)
