@@ -27,14 +27,17 @@ class Channels:
         rows = x.movedim(1, -1).flatten(0, 2)
         self.images += len(x)
         share = len(x) / self.images
-        self.low, self.high = torch.minimum(self.low, rows.amin(0)), torch.maximum(self.high, rows.amax(0))
+        self.low = torch.minimum(self.low, rows.amin(0))
+        self.high = torch.maximum(self.high, rows.amax(0))
         self.mean = self.mean + (rows.mean(0) - self.mean) * share
         self.square = self.square + (rows.square().mean(0) - self.square) * share
 
     def move(self, shift: Tensor) -> None:
         """Accounts for `shift` being added to the tensor."""
         self.square = self.variance + (self.mean + shift) ** 2
-        self.low, self.high, self.mean = self.low + shift, self.high + shift, self.mean + shift
+        self.low = self.low + shift
+        self.high = self.high + shift
+        self.mean = self.mean + shift
 
     @property
     def variance(self) -> Tensor:
@@ -56,7 +59,8 @@ def measure_influence(graph: fx.GraphModule, batches: Sequence[Inputs]) -> dict[
     It is given by tensor key. Zeros count for nothing, since rounding keeps them. One backward pass
     along a random direction estimates every channel at once.
     """
-    keys, random = tensor_keys(graph), torch.Generator().manual_seed(0)
+    keys = tensor_keys(graph)
+    random = torch.Generator().manual_seed(0)
     total: dict[str, Tensor] = defaultdict(lambda: torch.tensor(0.0))
     hooked: set[str] = set()
     energy = 0.0

@@ -20,7 +20,9 @@ class Layer(nn.Module):
         super().__init__()
         bias = torch.zeros_like(conv.weight[:, 0, 0, 0]) if conv.bias is None else conv.bias
         self.weight, self.bias = nn.Parameter(conv.weight, False), nn.Parameter(bias, False)
-        self.stride, self.padding, self.dilation = conv.stride[0], int(conv.padding[0]), conv.dilation[0]
+        self.stride = conv.stride[0]
+        self.padding = int(conv.padding[0])
+        self.dilation = conv.dilation[0]
         self.relu = False
         self.pool: nn.MaxPool2d | None = None
 

@@ -84,9 +84,11 @@ def _entropy(histogram: Histogram) -> float:
         kept = histogram.counts[:bins]
         observed = kept.clone()
         observed[-1] += histogram.counts[bins:].sum()
-        level, used = torch.arange(bins) * histogram.levels // bins, (observed > 0).double()
+        level = torch.arange(bins) * histogram.levels // bins
+        used = (observed > 0).double()
         spread = level.bincount(kept) / level.bincount(used).clamp(min=1)
-        p, q = observed / observed.sum(), (spread[level] * used / observed.sum()).clamp(min=1e-12)
+        p = observed / observed.sum()
+        q = (spread[level] * used / observed.sum()).clamp(min=1e-12)
         return float(torch.xlogy(p, p / q).sum())
 
     return float(histogram.edges[min(range(256, BINS + 1, 32), key=divergence) - 1])

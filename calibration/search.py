@@ -28,8 +28,11 @@ def measure_sensitivity(
 
     The error is measured at the layer, and carried to the stage's output by the gradient.
     """
-    graph, batches = statistics.balanced(module), batches[:GRADIENT_BATCHES]
-    influence, keys, found = measure_influence(graph, batches), tensor_keys(graph), layers(graph)
+    graph = statistics.balanced(module)
+    batches = batches[:GRADIENT_BATCHES]
+    influence = measure_influence(graph, batches)
+    keys = tensor_keys(graph)
+    found = layers(graph)
     noise = {target: dict.fromkeys(found, 0.0) for target in targets}
 
     @cache
@@ -42,9 +45,10 @@ def measure_sensitivity(
         live = (seen["output"] != 0).sum((0, 2, 3)).clamp(min=1)
         for target in targets:
             int8 = alone(name, target)
-            y = int8(
-                *(Quantize(getattr(int8, role))(seen[role]) for role in ("input", "skip") if role in seen)
-            )
+            operands = [
+                Quantize(getattr(int8, role))(seen[role]) for role in ("input", "skip") if role in seen
+            ]
+            y = int8(*operands)
             error = (Dequantize(int8.output)(y) if int8.output else y) - seen["output"]
             variance = error.square().sum((0, 2, 3)) / live
             noise[target][name] += float(variance @ influence[keys[name]["output"]]) / len(batches)
@@ -61,14 +65,17 @@ def search(
 
     Each check runs the model over all the held-out data, so the count doubles and is then bisected.
     """
-    failed, count, unit = -1, 0, max(len(ranked) // 48, 1)
+    failed = -1
+    count = 0
+    unit = max(len(ranked) // 48, 1)
     while not (best := check(ranked[:count])).holds(max_drop):
         if count >= len(ranked) - 1:
             raise BudgetError(
                 f"INT8 cannot keep the loss within {max_drop:g} points: with all layers but one in float, "
                 f"{best.agreement:.1f}% of the outputs are unchanged"
             )
-        failed, count = count, min(max(2 * count, 2, unit), len(ranked) - 1)
+        failed = count
+        count = min(max(2 * count, 2, unit), len(ranked) - 1)
     while count - failed > max(unit, count // 4):
         middle = (failed + count) // 2
         if (result := check(ranked[:middle])).holds(max_drop):

@@ -36,6 +36,11 @@ def require_replaceable(folder: Path, ours: Collection[str], kind: str) -> None:
     """Refuses a destination that cannot be written, or holds things and none of them `ours`."""
     if folder.exists() and not ours and (not folder.is_dir() or any(folder.iterdir())):
         raise EdgeError(f"{folder} exists and is not a {kind}; choose another --out")
+    if os.path.ismount(folder.resolve()) or folder.resolve() == Path.cwd():
+        raise EdgeError(
+            f"a {kind}'s folder is replaced whole, which cannot be done to a mount point or the current "
+            f"folder; choose an --out inside it, such as {folder / kind}"
+        )
     parent = next(path for path in folder.resolve().parents if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise EdgeError(f"cannot write in {parent}; choose another --out")

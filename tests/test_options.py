@@ -107,3 +107,9 @@ def test_the_python_call_names_a_missing_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(EdgeError, match=r"needs onnx; .* pip install '\.\[export\]'"):
         export("vqa_relation", out=tmp_path / "out")
+
+
+def test_the_current_folder_is_not_swapped_from_under_the_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(EdgeError, match=r"current folder; choose an --out inside"):
+        export("vqa_relation", out=".")

@@ -63,7 +63,8 @@ def run(
 
         if len(inputs) != 1 or manifest or question or output:
             raise EdgeError("--every takes one file, camera or address, and no question or --output")
-        whole = watch(opened, inputs[0], every, "json" if as_json else "vtt" if vtt else "text", options)
+        plain = "vtt" if vtt else "text"
+        whole = watch(opened, inputs[0], every, "json" if as_json else plain, options)
     elif output:
         from edge.cluster.job import save_results
 

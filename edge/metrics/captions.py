@@ -67,7 +67,8 @@ def _bleu(found: Sequence[Words], truths: Sequence[Sequence[Words]]) -> list[flo
             grams, most = _grams(words, order), Counter[Words]()
             for reference in references:
                 most |= _grams(reference, order) & grams
-            matched, total = matched + most.total(), total + grams.total()
+            matched = matched + most.total()
+            total = total + grams.total()
         precisions.append(matched / max(total, 1))
     closest = sum(
         min((abs(len(reference) - len(words)), len(reference)) for reference in references)[1]

@@ -27,9 +27,8 @@ def leave_one_out(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Each row's class according to the head of all the others. It takes memory for `rows x rows`."""
     weights, _, x, targets, penalty = _problem(features, labels)
     gram = x @ x.T
-    hat = np.linalg.solve(gram + penalty * np.eye(len(x)), gram) + np.outer(weights, weights) / (
-        weights @ weights
-    )
+    intercept = np.outer(weights, weights) / (weights @ weights)
+    hat = np.linalg.solve(gram + penalty * np.eye(len(x)), gram) + intercept
     own = hat.diagonal()[:, None]
     return (hat @ targets - own * targets).argmax(1)
 
@@ -40,8 +39,10 @@ def _problem(
     """Each row's weight, the weighted mean, the weighted rows and targets, and the penalty."""
     counts = np.bincount(labels)
     squares = len(labels) / np.count_nonzero(counts) / counts[labels]
-    weights, mean = np.sqrt(squares), np.average(features, 0, squares)
-    x, targets = (features - mean) * weights[:, None], np.zeros((len(labels), len(counts)))
+    weights = np.sqrt(squares)
+    mean = np.average(features, 0, squares)
+    x = (features - mean) * weights[:, None]
+    targets = np.zeros((len(labels), len(counts)))
     targets[np.arange(len(labels)), labels] = weights
     return weights, mean, x, targets, _RIDGE * float(np.square(x).sum()) / len(x) + 1e-12
 

@@ -26,12 +26,12 @@ class _Gate(nn.Module):
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
-        self.open: Tensor | None = None
+        self.keep: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.open is None or self.open.all():
+        if self.keep is None or self.keep.all():
             return self.block(x)
-        rows = self.open.repeat_interleave(len(x) // len(self.open)).nonzero()[:, 0].to(x.device)
+        rows = self.keep.repeat_interleave(len(x) // len(self.keep)).nonzero()[:, 0].to(x.device)
         if len(rows):
             pixels = x.permute(0, 2, 3, 1)  # The order in memory.
             pixels[rows] = self.block(pixels[rows].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -44,9 +44,8 @@ class GatedEncoder:
     def __init__(self, model: Model, backbone_only: bool = False) -> None:
         self.device, self.names = model.device, model.backbone.droppable()
         self._rows = max(_IMAGES_AT_ONCE[self.device.type] // model.settings.preprocessing.images, 1)
-        self._module = copy.deepcopy(
-            model.backbone if backbone_only else model.stages()["encode"].module
-        ).eval()
+        encoder = model.backbone if backbone_only else model.stages()["encode"].module
+        self._module = copy.deepcopy(encoder).eval()
         backbone = next(part for part in self._module.modules() if isinstance(part, Backbone))
         fuse_within_blocks(backbone)
         self._gates = [_Gate(backbone.net.get_submodule(name)) for name in self.names]
@@ -60,7 +59,7 @@ class GatedEncoder:
         outputs = []
         for start in range(0, len(pixels), self._rows):
             for column, gate in enumerate(self._gates):
-                gate.open = None if keep is None else keep[start : start + self._rows, column]
+                gate.keep = None if keep is None else keep[start : start + self._rows, column]
             outputs.append(self._module(pixels[start : start + self._rows].to(self.device)).float())
         return torch.cat(outputs)
 

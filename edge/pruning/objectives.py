@@ -31,14 +31,14 @@ class Objective(ABC):
 
     def __init__(self, model: Model, training: Sequence[Example], held_out: Sequence[Example] | None) -> None:
         self.model, self.encoder = model, GatedEncoder(model)
-        media, weight = model.settings.media, model.settings.preprocessing.images
+        media = model.settings.media
+        weight = model.settings.preprocessing.images
         if held_out == []:
             raise EdgeError(f"there are too few {media.noun}s to hold some out; give a few hundred")
         self.support = self.held_out = load_samples(training, media, max(_SUPPORT_IMAGES // weight, 16))
         if held_out:
-            self.held_out = load_samples(
-                held_out, media, min(max(_HELD_OUT_IMAGES // weight, 16), _HELD_OUT_SOURCES)
-            )
+            most = min(max(_HELD_OUT_IMAGES // weight, 16), _HELD_OUT_SOURCES)
+            self.held_out = load_samples(held_out, media, most)
 
     @cached_property
     def whole(self) -> Tensor:
@@ -53,11 +53,14 @@ class Objective(ABC):
         choices, because a weak model's score hides damage.
         """
         pixels = self.support.pixels[rows].repeat_interleave(plans.shape[1], 0)
-        encoded, rewards = self.encoder(pixels, plans.flatten(0, 1)).unflatten(0, plans.shape[:2]), []
+        encoded = self.encoder(pixels, plans.flatten(0, 1)).unflatten(0, plans.shape[:2])
+        rewards = []
         for row, tries in zip(rows.tolist(), encoded, strict=True):
             logits, credit = self._choices(torch.cat([self.whole[row, None], tries]), row)
             whole, pruned = logits.softmax(2).tensor_split([1])
-            each = (pruned * credit.to(pruned) + torch.minimum(pruned, whole)).sum(2) / 2
+            expected_score = pruned * credit.to(pruned)
+            overlap = torch.minimum(pruned, whole)
+            each = (expected_score + overlap).sum(2) / 2
             rewards.append(each.mean(1).nan_to_num())  # An input with nothing to answer teaches nothing.
         return torch.stack(rewards).cpu()
 
@@ -84,9 +87,8 @@ class VqaObjective(Objective):
         found: list[tuple[str | None, Example]] = []
         for regions, group in zip(encoded.split(1), self.held_out.groups, strict=True):
             examples, logits = self._ask(model, regions, group)
-            found += zip(
-                (model.vocabulary.labels[i] for i in logits[0].argmax(1).tolist()), examples, strict=True
-            )
+            answers = [model.vocabulary.labels[index] for index in logits[0].argmax(1).tolist()]
+            found += zip(answers, examples, strict=True)
         return found
 
     @cached_property
@@ -104,9 +106,8 @@ class VqaObjective(Objective):
         if not ids:
             return [], encoded.new_zeros(len(encoded), 0, len(model.vocabulary.labels))
         tokens = torch.from_numpy(pad(ids)).to(encoded.device).repeat(len(encoded), 1)
-        return examples, model.logits(tokens, encoded.repeat_interleave(len(ids), 0)).unflatten(
-            0, (-1, len(ids))
-        )
+        logits = model.logits(tokens, encoded.repeat_interleave(len(ids), 0))
+        return examples, logits.unflatten(0, (-1, len(ids)))
 
 
 class CaptionObjective(Objective):
@@ -140,14 +141,24 @@ class ClassObjective(Objective):
 
     def _choices(self, encoded: Tensor, row: int) -> tuple[Tensor, Tensor]:
         own = int(self._labels[row])
-        classes = [own, *(c for c in torch.randperm(len(self._names)).tolist() if c != own)][:_WAYS]
-        shots = [rows[rows != row] if len(rows) > 1 else rows for rows in (self._members[c] for c in classes)]
-        means = torch.stack([self.whole[rows[torch.randperm(len(rows))[:_SHOTS]]].mean(0) for rows in shots])
-        likeness = torch.cosine_similarity((encoded - means.mean(0))[:, None], means - means.mean(0), 2)
+        others = [label for label in torch.randperm(len(self._names)).tolist() if label != own]
+        classes = [own, *others][:_WAYS]
+        prototypes = torch.stack([self._prototype(label, row) for label in classes])
+        centre = prototypes.mean(0)
+        likeness = torch.cosine_similarity((encoded - centre)[:, None], prototypes - centre, 2)
         return _SHARPNESS * likeness[:, None], torch.eye(1, len(classes))
 
+    def _prototype(self, label: int, query: int) -> Tensor:
+        """The mean features of a few of a class's images, without the query if there are others."""
+        rows = self._members[label]
+        if len(rows) > 1:
+            rows = rows[rows != query]
+        shots = rows[torch.randperm(len(rows))[:_SHOTS]]
+        return self.whole[shots].mean(0)
+
     def outcomes(self, model: Any, encoded: Tensor) -> list[tuple[str | None, Example]]:
-        found, counts = leave_one_out(encoded.cpu().numpy(), self._labels), Counter(self._labels.tolist())
+        found = leave_one_out(encoded.cpu().numpy(), self._labels)
+        counts = Counter(self._labels.tolist())
         rows = zip(found, self._labels.tolist(), self.support.groups, strict=True)
         return [(str(self._names[index]), group[0]) for index, label, group in rows if counts[label] > 1]
 

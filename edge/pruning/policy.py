@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ _ROWS, _TRIES = 4, 4
 _TRUST = 0.8
 """In training, a block is kept with probability `0.8 s + 0.2 (1 - s)`, so every choice keeps being tried."""
 _BUDGET_WEIGHT = 2.0
+_ENOUGH = -1
 
 
 class Policy(nn.Module):
@@ -44,16 +46,26 @@ class Policy(nn.Module):
         return torch.cat([self(part) for part in pixels.split(32)]).mean(0)
 
 
+class _Choice(NamedTuple):
+    regret: float
+    saved: float
+    blocks: list[str]
+
+
 def choose_blocks(keep: Mapping[str, float], shares: Mapping[str, float], saving: float) -> list[str]:
     """Of the plans that save so much time, the likeliest under the consensus. Worst block first."""
-    # A knapsack: for each time saved, in steps of 0.01%, the least regret and its plan.
-    best: dict[int, tuple[float, float, list[str]]] = {0: (0.0, 0.0, [])}
-    for name in sorted(shares, key=keep.__getitem__):
-        for regret, saved, plan in [entry for entry in best.values() if entry[1] < saving]:
-            grown = regret - math.log(1.001 - keep[name]) + 0.001, saved + shares[name], [*plan, name]
-            step = -1 if grown[1] >= saving else round(10_000 * grown[1])
+    if saving <= 0:
+        return []
+    worst_first = sorted(shares, key=keep.__getitem__)
+    # A knapsack: for each time saved, in steps of 0.01%, the choice with the least regret.
+    best = {0: _Choice(0.0, 0.0, [])}
+    for name in worst_first:
+        regret = 0.001 - math.log(1.001 - keep[name])
+        for choice in [choice for choice in best.values() if choice.saved < saving]:
+            grown = _Choice(choice.regret + regret, choice.saved + shares[name], [*choice.blocks, name])
+            step = _ENOUGH if grown.saved >= saving else round(10_000 * grown.saved)
             best[step] = min(best.get(step, grown), grown)
-    return best[-1][2] if -1 in best else [] if saving <= 0 else sorted(shares, key=keep.__getitem__)
+    return best[_ENOUGH].blocks if _ENOUGH in best else worst_first
 
 
 def learn_policy(objective: Objective, shares: Tensor, saving: float, plans: int) -> Policy:
@@ -74,7 +86,9 @@ def learn_policy(objective: Objective, shares: Tensor, saving: float, plans: int
         rewards = objective.rewards(rows, tried.transpose(0, 1).bool()).T
         advantage = (rewards - rewards.mean(0)) * _TRIES / (_TRIES - 1)
         miss = (1 - keep).mean(0) @ shares - saving
+        budget_loss = _BUDGET_WEIGHT * miss**2 / saving
+        reinforce_loss = -(advantage * explore.log_prob(tried).sum(2)).mean()
         optimizer.zero_grad()
-        (_BUDGET_WEIGHT * miss**2 / saving - (advantage * explore.log_prob(tried).sum(2)).mean()).backward()
+        (budget_loss + reinforce_loss).backward()
         optimizer.step()
     return policy

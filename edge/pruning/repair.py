@@ -77,10 +77,13 @@ def refit(layer: nn.Linear | nn.Conv2d, inputs: Tensor, wanted: Tensor) -> None:
     """Ridge regression of `(n, outputs)` on `(n, inputs)`, shrunk toward the layer's own weights."""
     assert layer.bias is not None
     weight = layer.weight.flatten(1)
-    error, mean = wanted - inputs @ weight.T - layer.bias, inputs.mean(0)
+    error = wanted - inputs @ weight.T - layer.bias
+    mean = inputs.mean(0)
     centred = inputs - mean
     gram = (centred.T @ centred).double()
-    gram.diagonal().add_(_RIDGE * gram.trace() / len(gram) * max(1, 10 * len(gram) / len(inputs)) + 1e-9)
+    mean_energy = gram.trace() / len(gram)
+    scarcity = max(1, 10 * len(gram) / len(inputs))  # Few rows for their width need a stronger pull.
+    gram.diagonal().add_(_RIDGE * mean_energy * scarcity + 1e-9)
     change = torch.linalg.solve(gram, (centred.T @ error).double()).T.float()
     layer.bias.copy_((layer.bias + error.mean(0) - change @ mean).half())  # FP16 halves the checkpoint.
     layer.weight.copy_((layer.weight + change.view_as(layer.weight)).half())

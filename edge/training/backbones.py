@@ -21,7 +21,8 @@ _TURNS, _SHARPNESS, _DROP_RATE = 4, 16.0, 0.25
 def jittered(images: Tensor) -> Tensor:
     """Each uint8 `(H, W, 3)` image slightly turned, stretched, sheared and moved."""
     count = len(images)
-    angle, wobble = 0.15 * torch.randn(count), 0.08 * torch.randn(count, 2, 3)
+    angle = 0.15 * torch.randn(count)
+    wobble = 0.08 * torch.randn(count, 2, 3)
     turn = torch.stack([angle.cos(), -angle.sin(), 0 * angle, angle.sin(), angle.cos(), 0 * angle], 1)
     values = images.permute(0, 3, 1, 2).float()
     grid = nn.functional.affine_grid(turn.view(-1, 2, 3) + wobble, list(values.shape), align_corners=False)

@@ -26,7 +26,9 @@ class Journal:
     """
 
     def __init__(self, path: Path, origin: object = None) -> None:
-        self._path, self._record, self._origin = path, path.with_name("progress.json"), origin
+        self._path = path
+        self._record = path.with_name("progress.json")
+        self._origin = origin
         self.state: dict[str, Any] = {}
         """The caller's own notes, which are committed with the data."""
         self.length = self.checksum = 0

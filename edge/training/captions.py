@@ -54,7 +54,8 @@ class CaptionTrainer(Trainer):
 
     def fit(self, model: CaptionModel, schedule: Schedule, fresh: bool = True) -> dict[str, Any]:
         features = encode_sources(model, list(by_source([*self.training, *self.held_out])))
-        texts, held_out = _tokenized(model, self.training, features), _readable(self.held_out, features)
+        texts = _tokenized(model, self.training, features)
+        held_out = _readable(self.held_out, features)
         if not texts:
             raise EdgeError(f"no caption with a readable {model.settings.media.noun} is left to train on")
         rows, tokens = _flat(texts, features)
@@ -87,7 +88,8 @@ class CaptionTrainer(Trainer):
 def _fit_jointly(model: CaptionModel, texts: Texts, schedule: Schedule, resume: Path) -> None:
     """It comes second, since an untrained decoder's gradients would spoil the backbone."""
     log.info("training the backbone too")
-    sources, epochs = list(texts), math.ceil(schedule.epochs / _JOINT_SHORTER)
+    sources = list(texts)
+    epochs = math.ceil(schedule.epochs / _JOINT_SHORTER)
     schedule = replace(schedule, epochs=epochs, learning_rate=schedule.learning_rate / _JOINT_SLOWER)
     model.backbone.to(memory_format=torch.channels_last).requires_grad_(True)
 

@@ -75,7 +75,8 @@ class ClassTrainer(Trainer):
         return model.eval()
 
     def fit(self, model: ClassifyResnet, schedule: Schedule, fresh: bool = True) -> dict[str, Any]:
-        images, places = list(by_source(self.training)), {label: i for i, label in enumerate(self._labels)}
+        images = list(by_source(self.training))
+        places = {label: i for i, label in enumerate(self._labels)}
         labels = np.array([places[example.answers[0]] for example in self.training])
         if fresh and model.settings.weights != "frozen":
             resume = self._resume_file(model.settings, schedule)

@@ -31,7 +31,8 @@ def borrow_photos(orphans: Sequence[Example], pictured: Sequence[Example], featu
         agreed = [answer for answer in set(example.answers) if score(answer, example.answers) > 0.5]
         if example.source and (len(mentions) < _MAX_PHOTOS or features.rows[example.source] in mentions):
             mentions[features.rows[example.source]] |= _stems([example.question, *agreed])
-    rows, random = torch.tensor(list(mentions)), torch.Generator().manual_seed(0)
+    rows = torch.tensor(list(mentions))
+    random = torch.Generator().manual_seed(0)
     candidates = rows[torch.randint(len(rows), (len(orphans), CANDIDATES), generator=random)]
     if not orphans or len(rows) < 10 * CANDIDATES:
         return candidates
@@ -58,9 +59,8 @@ def borrow_photos(orphans: Sequence[Example], pictured: Sequence[Example], featu
 def _typical_look(looks: Tensor) -> Tensor:
     """The photos' mean direction, scaled by how alike they are: long for "giraffe", near zero for "the"."""
     total, count = looks.sum(0), len(looks)
-    likeness = (total @ total - count) / (
-        count * (count - 1) + 6
-    )  # Over all pairs, shrunk when they are few.
+    pairs = count * (count - 1)
+    likeness = (total @ total - count) / (pairs + 6)  # The mean cosine, shrunk when the pairs are few.
     return nn.functional.normalize(total, dim=0) * likeness.clamp(min=0).sqrt()
 
 

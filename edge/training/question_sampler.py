@@ -69,9 +69,8 @@ class QuestionSampler:
                 question = draw.choice(self._questions)
             else:
                 found = self._about[draw.choices(subjects, weights)[0]]
-                question = self._questions[
-                    min(draw.choices(found, k=draw.randint(1, _TRIES)), key=strangeness)
-                ]
+                candidates = draw.choices(found, k=draw.randint(1, _TRIES))
+                question = self._questions[min(candidates, key=strangeness)]
             chosen[question] = None
             if len(chosen) == self._count:
                 break
