@@ -1,20 +1,26 @@
 """Loads the kernels and calls them on raw device memory. It needs no torch."""
 
 import ctypes
+import logging
 import math
+import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edge.cpp_ext.build import KernelError, cached_library, library_name
+from edge.cpp_ext.build import KernelError, cached_library, compile_library, find_nvcc, library_name
+
+log = logging.getLogger(__name__)
 
 TYPES = ("float16", "bfloat16", "float32")
 MAX_WIDTH, MAX_REGIONS = 1024, 16
 _FILTERS = ("bilinear", "bicubic", "lanczos")
 SCALES = (2, 3, 4)
 SLOTS = sum(SCALES)
+_ELF_HEADER = struct.Struct("<4s36xQ10xHH2x")
 
 Shape = Sequence[int]
 
@@ -163,11 +169,27 @@ class Library:
 
 @cache
 def load_library() -> Library:
-    """The library in the cache, or else the one that was built at installation."""
-    for path in (cached_library(), Path(__file__).with_name(library_name())):
-        if path.is_file():
-            return Library(path)
+    """The library in the cache, or else the one that was built at installation. A cut one is built again."""
+    paths = [path for path in (cached_library(), Path(__file__).with_name(library_name())) if path.is_file()]
+    if whole := next(filter(is_whole, paths), None):
+        return Library(whole)
+    if paths and find_nvcc():
+        log.warning("%s is damaged, so the CUDA kernels are built again", paths[0])
+        with suppress(OSError):  # The cache cannot be written.
+            return Library(compile_library(cached_library()))
+    if paths:
+        raise KernelError(f"{paths[0]} is damaged; run `python -m edge.cpp_ext build`")
     raise KernelError("the CUDA kernels are not built; run `python -m edge.cpp_ext build`")
+
+
+def is_whole(path: Path) -> bool:
+    """Loading a cut library kills the process. An ELF file ends with its table of sections."""
+    with path.open("rb") as file:
+        header = file.read(_ELF_HEADER.size)
+    if len(header) < _ELF_HEADER.size:
+        return False
+    magic, table, entry_size, entries = _ELF_HEADER.unpack(header)
+    return magic == b"\x7fELF" and table + entry_size * entries <= path.stat().st_size
 
 
 def _used_strides(view: View) -> tuple[int, ...]:

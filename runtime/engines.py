@@ -1,103 +1,27 @@
-"""Builds TensorRT engines from a bundle's graphs, and keeps them as a cache."""
+"""Keeps a bundle's TensorRT engines as a cache, keyed by all that they depend on."""
 
 import hashlib
 import json
 import logging
 import os
-from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass, replace
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import default_batch_size
 from edge.runtime.bundle import ENGINES, Bundle, GraphSpec
+from edge.runtime.engine_builder import Limits, WorkspaceError, build_engine, is_rtx, tensorrt
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.folders import cache_folder, write_file
 from edge.runtime.gpu import Gpu
 
 log = logging.getLogger(__name__)
 
-_LIMITS, _BOARD_WORKSPACE_MIB = "limits.json", 1024
+_BOARD_WORKSPACE_MIB = 1024
 _RTX_CAPABILITIES = ((8, 6), (8, 9), (12, 0))
 """The GPUs that run what TensorRT-RTX builds by default, which needs no GPU to build."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_batch: int
-    workspace_mib: int | None = None
-    """The most scratch memory that one layer may use. None leaves it to TensorRT."""
-
-    def __post_init__(self) -> None:
-        Options(batch_size=self.max_batch)
-        if self.workspace_mib is not None and self.workspace_mib < 1:
-            raise EdgeError(f"the workspace must be at least 1 MiB, not {self.workspace_mib}")
-
-    @property
-    def profiles(self) -> list[int]:
-        """The batch sizes that an engine is tuned for. Each profile serves sizes up to its own."""
-        return sorted({1, self.max_batch})
-
-
-@cache
-def tensorrt() -> Any:
-    for name in ("tensorrt", "tensorrt_rtx"):
-        if find_spec(name):
-            return import_module(name)
-    raise UnavailableError("TensorRT is not installed; install edge's `gpu` extra")
-
-
-@cache
-def logger() -> Any:
-    """TensorRT keeps the first logger that it is given for the life of the process."""
-    return tensorrt().Logger(tensorrt().Logger.ERROR)
-
-
-def is_rtx() -> bool:
-    return tensorrt().__name__ == "tensorrt_rtx"
-
-
-def build_engine(graph: bytes, spec: GraphSpec, limits: Limits, portable: bool, fp8: bool = False) -> bytes:
-    """Precision comes from the graph alone, in a strongly typed network."""
-    trt = tensorrt()
-    builder = trt.Builder(logger())
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, logger())
-    if not parser.parse(graph):
-        raise EdgeError(f"TensorRT cannot parse {spec.file}: {parser.get_error(0)}")
-    config = builder.create_builder_config()
-    if limits.workspace_mib:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, limits.workspace_mib << 20)
-    if is_rtx():
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Stream capture needs it.
-        if not portable:
-            config.num_compute_capabilities = 1
-            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
-        elif fp8:
-            config.num_compute_capabilities = 2
-            config.set_compute_capability(trt.ComputeCapability.SM89, 0)
-            config.set_compute_capability(trt.ComputeCapability.SM120, 1)
-    for rows in limits.profiles:
-        profile = builder.create_optimization_profile()
-        for name, tensor in spec.inputs.items():
-            profile.set_shape(
-                name,
-                (1, *tensor.shape_at(defaultdict(lambda: 1))),
-                (rows, *tensor.shape),
-                (rows, *tensor.shape),
-            )
-        config.add_optimization_profile(profile)
-    plan = builder.build_serialized_network(network, config)
-    if plan is None:
-        raise EdgeError(f"TensorRT cannot build {spec.file}; try `edge build` with a smaller --max-batch")
-    return bytes(plan)
 
 
 class EngineCache:
@@ -113,10 +37,13 @@ class EngineCache:
             raise UnavailableError("TensorRT needs an NVIDIA GPU to build engines")
         graphs = _digest("".join(bundle.digest(spec.file) for spec in self._graphs).encode())
         self._folders = (bundle.path / ENGINES, cache_folder(ENGINES) / graphs[:16])
+        # Limits that suit a datacenter GPU must not follow a copy of the bundle to a small board.
+        self._limits_file = f"limits-{_key(self._target())}.json"
+        self._runtime_cache_file = f"runtime-{_key(_library(), gpu and _identity(gpu))}.cache"
 
     def limits(self) -> Limits:
         """What `edge build` last chose for this bundle, or the defaults."""
-        saved = [folder / _LIMITS for folder in self._folders if (folder / _LIMITS).is_file()]
+        saved = [path for folder in self._folders if (path := folder / self._limits_file).is_file()]
         with suppress(OSError, ValueError, TypeError):
             return Limits(**json.loads(max(saved, key=lambda path: path.stat().st_mtime).read_bytes()))
         return self.usual_limits()
@@ -132,46 +59,55 @@ class EngineCache:
         if folder is None:
             raise EdgeError("there is no place to keep engines; set EDGE_CACHE to a writable folder")
         for spec in self._graphs:
-            self.plan(spec, limits)
-        write_file(folder / _LIMITS, json.dumps(asdict(limits)).encode())
+            self.engine(spec, limits)
+        write_file(folder / self._limits_file, json.dumps(asdict(limits)).encode())
         return folder
 
-    def plan(self, spec: GraphSpec, limits: Limits, rejected: bytes | None = None) -> bytes:
+    def engine(self, spec: GraphSpec, limits: Limits, rejected: bytes | None = None) -> bytes:
         """A graph's serialized engine, built unless a whole one other than `rejected` is cached."""
-        name = self._file_name(spec, limits)
-        if plan := self._find(name, rejected):
-            return plan
+        key = _key(self._bundle.digest(spec.file), asdict(limits), _library(), self._target())
+        name = f"{Path(spec.file).stem}-{key}.engine"
+        if engine := self._find(name, rejected):
+            return engine
         folder = self._writable_folder()
         if folder is None:
             log.warning("engines cannot be kept; set EDGE_CACHE to a writable folder")
             return self._build(spec, limits)
         with FileLock(folder / ".lock"):
-            if plan := self._find(name, rejected):  # Another process built it while this one waited.
-                return plan
-            plan = self._build(spec, limits)
-            write_file(folder / name, plan)
-            write_file(folder / f"{name}.sha256", _digest(plan).encode())
-        return plan
+            if engine := self._find(name, rejected):  # Another process built it while this one waited.
+                return engine
+            _keep(folder / name, engine := self._build(spec, limits))
+        return engine
+
+    def read_runtime_cache(self) -> bytes | None:
+        """The user's comes first, since it is there only if the bundle's could not be brought up to date."""
+        found = (_read(folder / self._runtime_cache_file) for folder in reversed(self._folders))
+        return next(filter(None, found), None)
+
+    def write_runtime_cache(self, data: bytes) -> None:
+        """It takes no lock, which a build may hold for minutes. After a race, the hash does not match."""
+        if folder := self._writable_folder():
+            _keep(folder / self._runtime_cache_file, data)
 
     def _build(self, spec: GraphSpec, limits: Limits) -> bytes:
         log.info("building the engine of %s for batches up to %d", spec.file, limits.max_batch)
-        return build_engine(
-            self._bundle.read(spec.file), spec, limits, self._portable, self._precision == "fp8"
-        )
+        graph = self._bundle.checked_path(spec.file)
+        try:
+            return build_engine(graph, spec, limits, self._portable, self._precision == "fp8")
+        except WorkspaceError:
+            if not self._gpu or limits.workspace_mib != self.usual_limits().workspace_mib:
+                raise
+            # The limit was only our guess, and TensorRT counts all of a transformer's activations against it.
+            roomy = replace(limits, workspace_mib=self._gpu.memory_gib * 1024 // 2)
+            log.warning("%s needs a larger workspace, so it gets up to half of the memory", spec.file)
+            return build_engine(graph, spec, roomy, self._portable, self._precision == "fp8")
 
-    def _file_name(self, spec: GraphSpec, limits: Limits) -> str:
-        target = "rtx" if self._portable or not self._gpu else (self._gpu.name, self._gpu.capability)
-        library = tensorrt().__name__, tensorrt().__version__
-        key = json.dumps([self._bundle.digest(spec.file), asdict(limits), library, target])
-        return f"{Path(spec.file).stem}-{_digest(key.encode())[:16]}.engine"
+    def _target(self) -> object:
+        return "rtx" if self._portable or not self._gpu else _identity(self._gpu)
 
     def _find(self, name: str, rejected: bytes | None) -> bytes | None:
-        for folder in self._folders:
-            with suppress(OSError):
-                plan = (folder / name).read_bytes()
-                if plan != rejected and _digest(plan).encode() == (folder / f"{name}.sha256").read_bytes():
-                    return plan
-        return None
+        found = (_read(folder / name) for folder in self._folders)
+        return next((engine for engine in found if engine and engine != rejected), None)
 
     def _writable_folder(self) -> Path | None:
         for folder in self._folders:
@@ -192,6 +128,36 @@ def build_engines(bundle: Bundle, device: int, max_batch: int | None, workspace_
         engines, given = EngineCache(bundle, gpu), {"max_batch": max_batch, "workspace_mib": workspace_mib}
         chosen = {key: value for key, value in given.items() if value is not None}
         return engines.build_all(replace(engines.usual_limits(), **chosen))
+
+
+def _identity(gpu: Gpu) -> tuple[object, ...]:
+    """Every Orin has the same name and capability."""
+    return gpu.name, gpu.capability, gpu.multiprocessors, gpu.memory_gib
+
+
+def _library() -> tuple[str, str]:
+    return tensorrt().__name__, tensorrt().__version__
+
+
+def _keep(path: Path, data: bytes) -> None:
+    try:
+        write_file(path, data)
+        write_file(path.with_name(f"{path.name}.sha256"), _digest(data).encode())
+    except OSError as error:
+        log.warning("cannot keep %s, so the next load makes it again: %s", path, error.strerror)
+
+
+def _read(path: Path) -> bytes | None:
+    """What `_keep` wrote, if it is still whole."""
+    with suppress(OSError):
+        data = path.read_bytes()
+        if _digest(data).encode() == path.with_name(f"{path.name}.sha256").read_bytes():
+            return data
+    return None
+
+
+def _key(*parts: object) -> str:
+    return _digest(json.dumps(parts).encode())[:16]
 
 
 def _digest(data: bytes) -> str:

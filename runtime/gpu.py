@@ -1,10 +1,11 @@
 """Device memory, a stream and CUDA graphs, through the driver API."""
 
 import ctypes
+import gc
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -83,6 +84,32 @@ def _entered(context: Any) -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
+@contextmanager
+def capturing() -> Iterator[None]:
+    """Around a capture. The garbage collector could close a dropped pipeline, which would void it."""
+    with CAPTURE_LOCK:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A captured CUDA graph. Close it only when the stream has finished with it."""
+
+    launch: Callable[[], None]
+    resources: ExitStack
+    """The graph itself, and the memory and objects that it runs on."""
+
+    def close(self) -> None:
+        with CAPTURE_LOCK:
+            self.resources.close()
+
+
 class Gpu:
     """One stream on a device's primary context, and all that was allocated for it.
 
@@ -92,13 +119,17 @@ class Gpu:
     def __init__(self, index: int) -> None:
         require_gpu(index)
         device = call("cuDeviceGet", index)
-        attribute = driver().CUdevice_attribute
+
+        def attribute(name: str) -> int:
+            code = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return call("cuDeviceGetAttribute", code, device)
+
         self.name: str = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
-        self.capability: tuple[int, int] = (
-            call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device),
-            call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
-        )
-        self.integrated = bool(call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED, device))
+        self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.integrated = bool(attribute("INTEGRATED"))
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.memory_gib: int = math.ceil(call("cuDeviceTotalMem", device) / 2**30)
+        """Rounded up, since each driver keeps back a different amount."""
         self._device, self.context = device, call("cuDevicePrimaryCtxRetain", device)
         self._owned = ExitStack()
         with self.current():
@@ -119,13 +150,14 @@ class Gpu:
         if precision == "fp8" and self.capability < FP8_CAPABILITY:
             raise EdgeError(f"the bundle is FP8, which the {self.name} lacks; export it with --int8 instead")
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+    def zeros(self, shape: tuple[int, ...], dtype: Any, owner: ExitStack | None = None) -> DeviceArray:
+        """It is freed with its `owner`, or else when this is closed."""
         array = DeviceArray(0, shape, np.dtype(dtype))
-        pointer = self._own(call("cuMemAlloc", max(array.nbytes, 1)), "cuMemFree")
-        return self.clear(replace(array, pointer=int(pointer)))
+        pointer = self._own(call("cuMemAlloc", max(array.nbytes, 1)), "cuMemFree", owner)
+        return self.fill(replace(array, pointer=int(pointer)))
 
-    def clear(self, array: DeviceArray) -> DeviceArray:
-        call("cuMemsetD8Async", array.pointer, 0, array.nbytes, self.stream)
+    def fill(self, array: DeviceArray, byte: int = 0) -> DeviceArray:
+        call("cuMemsetD8Async", array.pointer, byte, array.nbytes, self.stream)
         return array
 
     def pinned(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -155,6 +187,12 @@ class Gpu:
         copy.WidthInBytes, copy.Height = width, lines
         call("cuMemcpy2DAsync", copy, self.stream)
 
+    def upload(self, target: DeviceArray, source: np.ndarray) -> None:
+        """Waits for the copy, so that `source` need not outlive the call."""
+        source = np.ascontiguousarray(source)
+        self.copy(target, source)
+        self.synchronize()
+
     def download(self, source: DeviceArray) -> np.ndarray:
         array = np.empty(source.shape, source.dtype)
         call("cuMemcpyDtoHAsync", array.ctypes.data, source.pointer, source.nbytes, self.stream)
@@ -168,24 +206,34 @@ class Gpu:
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.stream)
 
-    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """Records what `enqueue` puts on the stream. Returns a function that replays it."""
+    def capture(self, enqueue: Callable[[], None], resources: ExitStack) -> Graph:
+        """Records what `enqueue` puts on the stream. The graph takes over the `resources` that it runs on."""
         mode = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        call("cuStreamBeginCapture", self.stream, mode)
-        try:
-            enqueue()
-        finally:
-            graph = self._own(call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
-        executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
-        return lambda: call("cuGraphLaunch", executable, self.stream)
+        with capturing():
+            call("cuStreamBeginCapture", self.stream, mode)
+            try:
+                enqueue()
+            except BaseException:
+                with suppress(EdgeError):  # It would only say that the capture is void, and hide the cause.
+                    call("cuGraphDestroy", call("cuStreamEndCapture", self.stream))
+                raise
+            graph = self._own(call("cuStreamEndCapture", self.stream), "cuGraphDestroy", resources)
+        executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy", resources)
+        return Graph(lambda: call("cuGraphLaunch", executable, self.stream), resources.pop_all())
+
+    def drain(self) -> None:
+        """Waits before memory is freed. After a fault on the GPU, there is still memory to free."""
+        with suppress(EdgeError):
+            self.synchronize()
 
     def close(self) -> None:
         with CAPTURE_LOCK, self.current():
+            self.drain()
             self._owned.close()
         call("cuDevicePrimaryCtxRelease", self._device)
 
-    def _own(self, handle: Any, release: str) -> Any:
-        self._owned.callback(getattr(driver(), release), handle)
+    def _own(self, handle: Any, release: str, owner: ExitStack | None = None) -> Any:
+        (owner or self._owned).callback(getattr(driver(), release), handle)
         return handle
 
 

@@ -168,12 +168,14 @@ def emulated_library(tmp_path_factory):
 
 
 @pytest.fixture
-def driver(monkeypatch, request):
+def driver(monkeypatch, request, tmp_path_factory):
     if HAS_GPU:
         pytest.skip("this machine has a real GPU")
     from tests import simulated_gpu
 
-    return simulated_gpu.install(monkeypatch, request.getfixturevalue("emulated_library"))
+    library, engines = request.getfixturevalue("emulated_library"), tmp_path_factory.mktemp("engines")
+    yield (simulated := simulated_gpu.install(monkeypatch, library, engines))
+    assert not simulated.tensorrt.faults
 
 
 def open_on(request, path):
@@ -187,13 +189,13 @@ def open_on(request, path):
 
 
 def skip_unless_tensorrt_runs(kind):
-    from edge.runtime import engines
+    from edge.runtime.engine_builder import is_rtx, tensorrt
 
     try:
-        version = tuple(map(int, engines.tensorrt().__version__.split(".")[:2]))
+        version = tuple(map(int, tensorrt().__version__.split(".")[:2]))
     except edge.EdgeError as error:
         pytest.skip(str(error))
-    if engines.is_rtx() and version < (1, 7) and kind == "bundle":
+    if is_rtx() and version < (1, 7) and kind == "bundle":
         pytest.skip("TensorRT-RTX builds INT8 convolutions from 1.7")
 
 

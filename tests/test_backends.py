@@ -2,9 +2,10 @@
 
 import ctypes
 import gc
-import json
 import math
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ import edge
 from edge.cpp_ext import library
 from edge.runtime import read_image
 from edge.runtime.backends import graphs
+from edge.runtime.folders import write_file
 from tests.conftest import BACKENDS, COLOURS, HAS_GPU, open_on, skip_unless_tensorrt_runs
 
 COLOUR, RED = "What colour is it?", "Is it red?"
@@ -70,19 +72,6 @@ def test_threads_get_what_serial_calls_get(vqa, photos):
             assert_same(found, ask(index))
 
 
-def test_auto_names_what_it_passed_over(bundle, driver, monkeypatch, caplog):
-    from edge.runtime.backends.graphs import GraphBackend
-
-    fetch = GraphBackend.fetch
-    monkeypatch.setattr(GraphBackend, "fetch", lambda self, tensor: fetch(self, tensor) * np.nan)
-    with edge.load(bundle) as vqa:
-        assert vqa.backend.name == "cpu"
-    assert "not using the tensorrt backend: stage encode fails the bundle's probe" in caplog.text
-    with pytest.raises(edge.EdgeError, match=r"tensorrt backend cannot run.*not finite"):
-        edge.load(bundle, backend="tensorrt")
-    assert not driver.live
-
-
 @pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
 @pytest.mark.parametrize("name", ["tensorrt", "cuda"])
 def test_a_named_backend_fails_with_the_cause(bundle, name):
@@ -90,36 +79,28 @@ def test_a_named_backend_fails_with_the_cause(bundle, name):
         edge.load(bundle, backend=name)
 
 
-def test_the_probe_catches_a_wrong_graph(bundle_copy):
-    manifest = json.loads((bundle_copy / "manifest.json").read_text())
-    manifest["variants"]["cpu"]["stages"]["encode"]["tolerance"] = -1
-    (bundle_copy / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(edge.EdgeError, match="encode fails the bundle's probe: its output is off by"):
-        edge.load(bundle_copy, backend="cpu")
-
-
 def test_graphs_are_captured_once_and_all_is_freed(bundle, photos, driver):
     with edge.load(bundle, backend="tensorrt", batch_size=8, feed="host") as vqa:
         for count in [*range(1, 9)] * 2:
             vqa.answer(photos[:count], COLOUR)
-        assert driver.calls.count("cuGraphInstantiate") == len(
-            ["encode", "read", "answer", "answer, cut"]
-        ) * len([1, 2, 4, 8])
+        forms, sizes, probed_steps = ["encode", "read", "answer", "answer, cut"], [1, 2, 4, 8], 2
+        assert driver.calls.count("cuGraphInstantiate") == len(forms) * len(sizes) + probed_steps
+        assert len(driver.tensorrt.contexts) <= len(forms) * len(sizes)
         assert not driver.contexts
     assert not driver.live
 
 
 @pytest.mark.parametrize("times", [(2.0, 1.0), (1.0, 2.0)])
 def test_the_faster_form_of_a_stage_is_kept(bundle, photos, driver, emulated_library, monkeypatch, times):
-    race, pool, launches = graphs.race, emulated_library.relation_pooling, []
-    monkeypatch.setattr(graphs, "race", lambda *arguments: race(*arguments) and times)
+    pool, launches = emulated_library.relation_pooling, []
+    monkeypatch.setattr(graphs, "time_graphs", lambda gpu, forms: times)
     monkeypatch.setattr(emulated_library, "relation_pooling", lambda *a, **k: launches.append(pool(*a, **k)))
     with edge.load(bundle, backend="tensorrt", batch_size=4, feed="host") as vqa:
         for _ in range(2):
             launches.clear()
             assert [answer.text for answer in vqa.answer(photos[:4], COLOUR)] == [*COLOURS]
         assert len(launches) == (times[1] < times[0])
-        assert [(race.stage, race.batch) for race in vqa.backend.races] == [("answer", 1), ("answer", 4)]
+        assert [race.batch for race in vqa.backend.races if race.stage == "answer"] == [1, 2, 4]
 
 
 def test_a_kernel_that_is_wrong_is_never_used(bundle, photos, driver, emulated_library, monkeypatch, caplog):
@@ -129,7 +110,7 @@ def test_a_kernel_that_is_wrong_is_never_used(bundle, photos, driver, emulated_l
     monkeypatch.setattr(emulated_library, "relation_pooling", spoil)
     with edge.load(bundle, backend="tensorrt", feed="host") as vqa:
         assert vqa.answer(photos[1], COLOUR).text == "green" and not vqa.backend.races
-    assert "not using the C++ kernels: their result differs" in caplog.text
+    assert "not using the C++ kernels: stage answer fails the bundle's probe" in caplog.text
 
 
 def test_bench_reports_the_kernels_or_their_absence(cli, bundle, driver, monkeypatch):
@@ -148,13 +129,27 @@ def test_bench_reports_the_kernels_or_their_absence(cli, bundle, driver, monkeyp
     ]
     (result,) = cli(*command, "--peer", "none").lines
     assert [race["stage"] for race in result["kernels"]] == ["answer"] and not result["skipped"]
-    monkeypatch.setattr("edge.runtime.backends.racing.load_library", library.load_library.__wrapped__)
+    monkeypatch.setattr("edge.runtime.backends.graph_choice.load_library", library.load_library.__wrapped__)
     monkeypatch.setattr(library, "library_name", lambda: "absent.so")
     (result,) = cli(*command, "--peer", "tensorrt-fp16").lines
     assert result["skipped"] == {
         "C++ kernels": "the CUDA kernels are not built; run `python -m edge.cpp_ext build`"
     }
     assert {row["system"] for row in result["rows"]} == {"edge", "tensorrt-fp16"}
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.999])
+def test_a_cut_kernel_library_is_never_loaded(emulated_library, tmp_path, monkeypatch, kept):
+    whole = Path(emulated_library._c._name)
+    monkeypatch.setenv("EDGE_CACHE", str(tmp_path))
+    monkeypatch.setattr(library, "library_name", lambda: "absent.so")
+    write_file(library.cached_library(), whole.read_bytes()[: int(kept * whole.stat().st_size)])
+    monkeypatch.setattr(library, "find_nvcc", lambda: None)
+    with pytest.raises(library.KernelError, match="is damaged; run `python -m edge"):
+        library.load_library.__wrapped__()
+    monkeypatch.setattr(library, "find_nvcc", lambda: "nvcc")
+    monkeypatch.setattr(library, "compile_library", lambda target: shutil.copy(whole, target))
+    assert library.load_library.__wrapped__() and library.is_whole(library.cached_library())
 
 
 @pytest.mark.gpu

@@ -51,11 +51,10 @@ def test_steps_replay_with_no_copy_to_or_from_the_host(caption_bundle, videos, d
 
 
 def test_the_attention_kernel_gives_the_same_captions(caption_bundle, videos, driver, monkeypatch):
-    race = graphs.race
-    monkeypatch.setattr(graphs, "race", lambda *arguments: race(*arguments) and (2.0, 1.0))
+    monkeypatch.setattr(graphs, "time_graphs", lambda gpu, forms: [2.0, 1.0])
     with edge.load(caption_bundle, backend="tensorrt", feed="host", batch_size=4) as captioner:
         found = captioner.caption(videos[:4])
-        assert [(race.stage, race.batch) for race in captioner.backend.races] == [("step", 1), ("step", 4)]
+        assert [race.batch for race in captioner.backend.races if race.stage == "step"] == [1, 2, 4]
     with edge.load(caption_bundle, backend="cpu") as captioner:
         for ours, expected in zip(found, captioner.caption(videos[:4]), strict=True):
             assert (ours.text, ours.score) == (expected.text, pytest.approx(expected.score, abs=0.01))

@@ -161,10 +161,10 @@ def test_the_cut_graph_with_the_kernels_between_gives_the_same(exported, emulate
 
 
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, the backend's tests build and run engines")
-def test_tensorrt_builds_the_functions_and_the_pieces(exported):
+def test_tensorrt_builds_the_functions_and_the_pieces(exported, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     from edge.models.lowering import describe
-    from edge.runtime.engines import Limits, build_engine
+    from edge.runtime.engine_builder import Limits, build_engine
 
     _, model, steps, graphs = exported
     jobs = [(graphs[step.file], step) for step in steps if isinstance(step, GraphSpec)]
@@ -172,7 +172,8 @@ def test_tensorrt_builds_the_functions_and_the_pieces(exported):
         (model, GraphSpec("both.onnx", describe(Stage(torch.nn.Identity(), example, ())).inputs, {})),
         *jobs,
     ]:
-        assert build_engine(graph.SerializeToString(), spec, Limits(4), portable=True)
+        (path := tmp_path / "graph.onnx").write_bytes(graph.SerializeToString())
+        assert build_engine(path, spec, Limits(4), portable=True)
 
 
 def build(cache, *options, **variables):

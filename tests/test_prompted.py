@@ -230,6 +230,14 @@ def test_the_cuda_backend_compiles_each_stage_whole(request, name, monkeypatch):
             assert (found[-1].cpu() - expected[-1]).float().norm() < 0.1 * expected[-1].float().norm()
 
 
+def test_a_length_that_the_probe_lacks_is_checked_against_solo_runs(blip, photos, driver):
+    with edge.load(blip, backend="tensorrt", feed="host", batch_size=4) as vqa:
+        driver.tensorrt.wrong = lambda file, profile, rows: (file, rows) == ("prefill.onnx", 4)
+        assert not any(answer.error for answer in vqa.answer(photos[:2], "what?"))
+        with pytest.raises(edge.EdgeError, match=r"prefill fails the bundle's probe: .* batch of 4"):
+            vqa.answer(photos[:4], "what?")
+
+
 def test_fp8_is_refused_on_a_gpu_without_it(cli, smol, driver, checkpoint):
     driver.capability = (8, 7)
     with pytest.raises(edge.EdgeError, match="FP8, which the Simulated GPU lacks"):

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 
 pytest.importorskip("triton")
 
-from edge.backends import blocks, ops
+from edge.backends import blocks, compile_cache, ops
 from edge.backends.cuda import CompiledStage
 from edge.backends.kernel_layers import KernelLayer, use_kernels
 from edge.calibration.fuse import Layer
@@ -26,6 +27,7 @@ from edge.calibration.statistics import observe
 from edge.models.base import as_tuple
 from edge.models.checkpoint import load_checkpoint
 from edge.models.lowering import lower_stages
+from edge.runtime.folders import write_file
 from tests.conftest import HAS_GPU
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -74,6 +76,73 @@ def test_the_stem_equals_its_reference(size):
 def test_every_tile_gives_the_same(tile, monkeypatch):
     monkeypatch.setattr(ops, "SMALL_TILE", tile)
     check_layer(128, 272, 3, 1, 1, 1, skip=True, pool=False, int8_out=True, size=(13, 11))
+
+
+class WithAWrongTile:
+    """A kernel that reads a corrupt weight when its tiles have 128 rows."""
+
+    def __init__(self, kernel):
+        self._kernel = kernel
+
+    def __getitem__(self, grid):
+        def launch(*positional, **named):
+            named = dict(zip(self._kernel.arg_names, positional, strict=False)) | named
+            if named["BM"] == 128:
+                named["weight"] = named["weight"].clone()
+                named["weight"][3] = -named["weight"][3]
+            self._kernel[grid](**named)
+
+        return launch
+
+
+def int8_layer(filters, kernel, channels):
+    """Its weight, scale and bias."""
+    weight = torch.randint(-127, 128, (filters, kernel, kernel, channels), dtype=torch.int8)
+    scale = torch.full((filters,), 0.01 / (kernel * channels**0.5))
+    return [tensor.to(DEVICE) for tensor in (weight, scale, torch.randn(filters))]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
+def test_the_tuner_is_given_only_tiles_that_are_right(dtype, monkeypatch, caplog):
+    torch.manual_seed(0)
+    x, (weight, scale, bias) = int8_layer(2, 5, 32)[0], int8_layer(40, 1, 32)
+    out = torch.empty(2, 5, 5, 40, dtype=dtype, device=DEVICE)
+    names = ops.conv_kernel.arg_names
+    arguments = dict(zip(names, (x, weight, scale, bias, x, out, 50, 1.0), strict=False))
+    sizes = ops.conv_sizes(x, weight, out, 1, 0, 1) | {"SKIP": False, "RELU": True}
+    tuner = ops._tuned_conv()
+    monkeypatch.setattr(tuner, "nargs", arguments, raising=False)
+    launch = sizes | {"grid": None, "warmup": False}
+    assert tuner.prune_configs(launch) == ops.TILES[:2] and not caplog.text
+    monkeypatch.setattr(ops, "conv_kernel", WithAWrongTile(ops.conv_kernel))
+    assert tuner.prune_configs(launch) == ops.TILES[:1] and "wrong results" in caplog.text
+
+
+def test_a_fused_block_is_timed_only_if_it_is_right(monkeypatch):
+    torch.manual_seed(0)
+    x, skip = int8_layer(1, 6, 32)[0], int8_layer(1, 6, 64)[0]
+    arguments = x, skip, [*int8_layer(32, 3, 32), *int8_layer(64, 1, 32)], 0.3, [1, 1, 1], [True, True]
+    assert len(blocks.right_forms(*arguments)) == 3
+    monkeypatch.setattr(blocks, "block_kernel", WithAWrongTile(blocks.block_kernel))
+    apart, fused = blocks.right_forms(*arguments)
+    assert apart is blocks.apart and fused.keywords["chosen"] == blocks.TILES[0]
+
+
+@pytest.mark.parametrize("damage", ["cut", "deleted", "list cut"])
+def test_a_damaged_compiled_kernel_is_removed_whole(damage, tmp_path, monkeypatch):
+    def start_a_process():
+        monkeypatch.setattr(os, "environ", {"EDGE_CACHE": str(tmp_path)})
+        compile_cache.use_compile_cache()
+
+    start_a_process()
+    folder = Path(os.environ["TRITON_CACHE_DIR"])
+    for name in ("a/kernel.cubin", "a/kernel.json", "b/kernel.cubin"):
+        write_file(folder / name, b"whole")
+    compile_cache.record_sizes()
+    victim = folder.parent / "sizes.json" if damage == "list cut" else folder / "a/kernel.cubin"
+    victim.unlink() if damage == "deleted" else victim.write_bytes(victim.read_bytes()[:2])
+    start_a_process()
+    assert [path.name for path in folder.iterdir()] == ([] if damage == "list cut" else ["b"])
 
 
 @pytest.mark.gpu

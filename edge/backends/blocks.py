@@ -11,13 +11,15 @@ from torch import Tensor, fx, nn
 
 from edge.backends.kernel_layers import KernelLayer
 from edge.backends.kernels import block_kernel
-from edge.backends.ops import SMALL_OUTPUT, conv_sizes, fused_conv, tile
+from edge.backends.ops import SMALL_OUTPUT, agreeing, conv_sizes, fused_conv, poisoned, tile
 from edge.calibration.fuse import module_of
 
 TILES = [tile(64, 64, 4, 2), tile(128, 64, 8, 2)]
 _NARROW = (32, 64, 128)
 """The widths whose sums fit in registers. Those are also the blocks that wait most on memory."""
-_fastest: dict[object, int] = {}
+
+Form = Callable[..., list[Tensor]]
+_fastest: dict[object, Form] = {}
 
 
 @torch.library.custom_op("edge::fused_block", mutates_args=())
@@ -26,14 +28,23 @@ def fused_block(
 ) -> list[Tensor]:
     """The second and any third layer's int8 outputs. `layers` is each one's weight, scale and bias."""
     arguments = x, skip, layers, skip_scale, geometry, relus
-    forms = [partial(together, *arguments, each) for each in TILES] + [partial(apart, *arguments)]
     if not x.is_cuda:
-        return forms[0]()
+        return together(*arguments, TILES[0])
     if skip.numel() <= SMALL_OUTPUT:  # A few large tiles would leave most of the GPU idle.
-        return forms[-1]()
-    if (key := (x.device, x.shape, skip.shape, layers[-1].shape)) not in _fastest:
-        _fastest[key] = min(range(len(forms)), key=lambda index: _milliseconds(forms[index]))
-    return forms[_fastest[key]]()
+        return apart(*arguments)
+    key = x.device, x.shape, skip.shape, *(layer.shape for layer in layers), *geometry, *relus
+    if key not in _fastest:
+        forms = right_forms(*arguments)
+        _fastest[key] = min(forms, key=lambda form: _milliseconds(partial(form, *arguments)))
+    return _fastest[key](*arguments)
+
+
+def right_forms(*arguments: Any) -> list[Form]:
+    """A kernel for each layer, and each fused kernel that gives the same on these arguments."""
+
+    run: Form = partial(together, *arguments, poison=True)
+    tiles = agreeing(TILES, run, expected=apart(*arguments))
+    return [apart, *(partial(together, chosen=each) for each in tiles)]
 
 
 @fused_block.register_fake
@@ -59,8 +70,10 @@ def together(
     geometry: list[int],
     relus: list[bool],
     chosen: Any,
+    poison: bool = False,
 ) -> list[Tensor]:
     outputs, rows = _outputs(x, skip, layers), skip.numel() // skip.shape[3]
+    outputs = list(map(poisoned, outputs)) if poison else outputs
     sizes = conv_sizes(x, layers[0], skip, *geometry) | {"WIDE": skip.shape[3]}
     sizes |= {
         "NEXT": len(layers[6]) if layers[6:] else 0,
@@ -74,10 +87,6 @@ def together(
 
 
 def _milliseconds(run: Callable[[], object]) -> float:
-    try:
-        run()
-    except triton.OutOfResources:
-        return float("inf")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(5_000_000)  # The launches queue up behind this, so Python's own time does not count.
     start.record()

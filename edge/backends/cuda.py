@@ -1,17 +1,16 @@
 """The `cuda` backend: the model's own modules with INT8 kernels, compiled, and replayed from CUDA graphs."""
 
 import logging
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from edge.backends.blocks import fuse_blocks
+from edge.backends.compile_cache import record_sizes, use_compile_cache
 from edge.backends.dense_layers import use_dense_kernels
 from edge.backends.kernel_layers import use_kernels
 from edge.calibration.config import QuantConfig
@@ -19,22 +18,18 @@ from edge.cpp_ext.modules import kernel_modules
 from edge.models.base import as_tuple
 from edge.models.checkpoint import Checkpoint, bundled_checkpoint
 from edge.models.lowering import lower_stages, target_of
+from edge.runtime.backends.buffers import Buffers
 from edge.runtime.backends.contract import Options
-from edge.runtime.backends.graphs import Buffers, GraphBackend, default_batch_size
-from edge.runtime.backends.racing import Replay, time_both
+from edge.runtime.backends.graphs import GraphBackend, default_batch_size
 from edge.runtime.bundle import Bundle, TensorSpec
 from edge.runtime.errors import EdgeError, UnavailableError
-from edge.runtime.folders import cache_folder
+from edge.runtime.gpu import Graph, capturing
 
 log = logging.getLogger(__name__)
 
 
 def _inductor(module: nn.Module) -> Any:
-    """PyTorch would keep what it compiles in a temporary folder, and so compile again after each reboot."""
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        with suppress(OSError):
-            (folder := cache_folder("compiled")).mkdir(parents=True, exist_ok=True)
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    use_compile_cache()
     return torch.compile(module, dynamic=False)
 
 
@@ -104,17 +99,13 @@ class CudaBackend(GraphBackend):
         config = checkpoint.quant_config
         return [config, None] if config and checkpoint.model.prompt else [config]
 
-    def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
+    def _capture(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Iterator[Graph]:
         log.info("preparing %s for a batch of %d", stage, len(next(iter(inputs.values()))))
-        first, *others = (self._capture(form, inputs, outputs, kernels) for form in self._compiled[stage])
-        for half in others:
-            quantized_us, half_us = time_both(self.gpu, first, half)
-            log.info("it takes %.0f us quantized, and %.0f us in FP16", quantized_us, half_us)
-            if half_us < quantized_us:
-                return half
-        return first
+        for form in self._compiled[stage]:
+            yield self._capture_form(form, inputs, outputs, kernels)
+        record_sizes()
 
-    def _capture(self, form: CompiledStage, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
+    def _capture_form(self, form: CompiledStage, inputs: Buffers, outputs: Buffers, kernels: bool) -> Graph:
         graph = torch.cuda.CUDAGraph()
         # Every pipeline in the process counts against this limit, past which PyTorch stops compiling.
         limit = torch._dynamo.config.patch(recompile_limit=64)
@@ -125,14 +116,19 @@ class CudaBackend(GraphBackend):
             )
             for _ in range(2):  # Compiling, tuning and cuBLAS's first allocations cannot be captured.
                 form(sources, targets, kernels)
-            with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(
+                graph, self._pool, self._capture_stream, capture_error_mode="thread_local"
+            )
+            with capturing(), capture:
                 form(sources, targets, kernels)
 
-        def replay() -> None:
+        def launch() -> None:
             with torch.cuda.stream(self._stream):
                 graph.replay()
 
-        return replay
+        resources = ExitStack()
+        resources.callback(graph.reset)
+        return Graph(launch, resources)
 
     def _unload(self) -> None:
         self._compiled.clear()

@@ -1,6 +1,8 @@
 """The Triton kernels as PyTorch operators, which `torch.compile` calls as they are."""
 
+import logging
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -9,6 +11,8 @@ import triton
 from torch import Tensor
 
 from edge.backends.kernels import conv_kernel, pool_kernel
+
+log = logging.getLogger(__name__)
 
 ROW_ALIGNMENT = 32
 """The tensor cores take int8 in runs of 32, so a convolution's contiguous runs must be multiples of it."""
@@ -25,7 +29,7 @@ TILES = [
     tile(128, 128, 8, 3),
     tile(128, 256, 8, 3),
 ]
-"""A large convolution times these at its first call. Triton keeps the choice on disk."""
+"""A large convolution checks and times these at its first call. Triton keeps the choice on disk."""
 
 SMALL_TILE = tile(64, 32, 4, 4)
 """A small convolution needs many tiles to fill the GPU, and is not worth the time that tuning takes."""
@@ -60,11 +64,8 @@ def fused_conv(
     out = _conv_output(x, weight, stride, padding, dilation, dtype)
     sizes = conv_sizes(x, weight, out, stride, padding, dilation) | {"SKIP": skip is not None, "RELU": relu}
     tensors = [t.contiguous() for t in (x, weight, scale, bias, x if skip is None else skip)]
-    rows = out.numel() // (filters := len(weight))
-
-    def grid(chosen: dict[str, int]) -> tuple[int]:
-        return (triton.cdiv(rows, chosen["BM"]) * triton.cdiv(filters, chosen["BN"]),)
-
+    rows = out.numel() // len(weight)
+    grid = partial(_conv_grid, rows, len(weight))
     if out.numel() > SMALL_OUTPUT and x.is_cuda:
         _tuned_conv()[grid](*tensors, out, rows, skip_scale, **sizes)
     else:
@@ -119,14 +120,58 @@ def _side(length: int, size: int, stride: int, padding: int, dilation: int) -> i
     return (length + 2 * padding - dilation * (size - 1) - 1) // stride + 1
 
 
+def _conv_grid(rows: int, filters: int, chosen: dict[str, int]) -> tuple[int]:
+    return (triton.cdiv(rows, chosen["BM"]) * triton.cdiv(filters, chosen["BN"]),)
+
+
+def right_tiles(tiles: list[Any], arguments: dict[str, Any], **sizes: Any) -> list[Any]:
+    """For the autotuner to time: the tiles that suit the layer, and give what `SMALL_TILE` gives on it."""
+    sizes = {name: size for name, size in sizes.items() if name.isupper()}  # Triton adds its launch options.
+    grid = partial(_conv_grid, arguments["rows"], sizes["N"])
+
+    def run(chosen: Any) -> list[Tensor]:
+        out = poisoned(torch.empty_like(arguments["out"]))
+        conv_kernel[grid](**arguments | {"out": out}, **sizes, **chosen.all_kwargs())
+        return [out]
+
+    narrow = [each for each in tiles if each.kwargs["BN"] <= max(sizes["N"], 64)]
+    return agreeing(narrow, run, expected=run(SMALL_TILE)) or [SMALL_TILE]
+
+
+def agreeing(tiles: list[Any], run: Callable[[Any], list[Tensor]], expected: list[Tensor]) -> list[Any]:
+    """The tiles that this GPU can run, and whose outputs differ from `expected` by rounding at most."""
+    right = []
+    for chosen in tiles:
+        try:
+            found = run(chosen)
+        except triton.OutOfResources:
+            continue
+        if all(map(_same_but_for_rounding, found, expected)):
+            right.append(chosen)
+        else:
+            log.warning("a Triton kernel gives wrong results on this GPU, and is not used: %s", chosen)
+    return right
+
+
+def poisoned(out: Tensor) -> Tensor:
+    """Fresh memory may still hold another tile's result, which would hide what is left unwritten."""
+    return out.fill_(math.nan if out.is_floating_point() else 77)
+
+
+def _same_but_for_rounding(found: Tensor, expected: Tensor) -> bool:
+    if expected.is_floating_point():
+        slack = 0.01 * float(expected.abs().mean(dtype=torch.float32).nan_to_num(0))
+        return torch.allclose(found, expected, rtol=0.01, atol=slack, equal_nan=True)
+    # A sum that lands on a half may round either way, and a later layer of a block carries that on.
+    difference = (found.short() - expected).abs_()
+    return int(difference.max()) <= 2 and int(difference.count_nonzero()) <= difference.numel() // 100
+
+
 @cache
 def _tuned_conv() -> Any:
-    def narrow_enough(tiles: list[Any], _: dict[str, Any], **sizes: Any) -> list[Any]:
-        return [each for each in tiles if each.kwargs["BN"] <= max(sizes["N"], 64)]
-
     key = ["rows", "H", "W", "C", "N", "KH", "STRIDE", "SKIP"]
     timer = partial(triton.testing.do_bench, warmup=2, rep=10)
-    pruning = {"early_config_prune": narrow_enough}
+    pruning = {"early_config_prune": right_tiles}
     return triton.autotune(TILES, key, pruning, do_bench=timer, cache_results=True)(conv_kernel)
 
 

@@ -26,7 +26,7 @@ from edge.bench.systems import Steps, bare_engine_steps, pipeline_steps
 from edge.bench.workload import Workload, load_workload
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.bundle import TOKENIZER, Bundle
-from edge.runtime.engines import tensorrt
+from edge.runtime.engine_builder import tensorrt
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.loading import load
 from edge.runtime.machine import usable_cores

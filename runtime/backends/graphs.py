@@ -1,27 +1,31 @@
-"""What the GPU backends share: fixed buffers, batches padded to a few sizes, and a CUDA graph for each."""
+"""What the GPU backends share: batches padded to a few sizes, and a checked CUDA graph for each."""
 
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from edge.runtime.backends.buffers import Buffers, Extent, StageBuffers
 from edge.runtime.backends.contract import Backend, Options, Tensor
-from edge.runtime.backends.racing import Race, Replay, race, why_no_kernels
-from edge.runtime.bundle import Bundle, StageSpec, TensorSpec
-from edge.runtime.errors import EdgeError, one_line
-from edge.runtime.gpu import CAPTURE_LOCK, DeviceArray, Gpu, call
+from edge.runtime.backends.graph_choice import Candidates, Race, outputs_of, time_graphs, why_no_kernels
+from edge.runtime.bundle import Bundle
+from edge.runtime.errors import one_line
+from edge.runtime.gpu import CAPTURE_LOCK, Gpu, Graph
+from edge.runtime.probe import Arrays, Probe, read_probes
 from edge.runtime.tracing import span
 
 log = logging.getLogger(__name__)
 
-Buffers = dict[str, DeviceArray]
+MAX_GRAPHS_PER_STAGE = 32
+MAX_CARRY_GRAPHS = 1024
+"""These only copy, so they are small. There is one for each step of each batch size."""
+_MAX_TOLERANCE = 0.9
 
 
 def default_batch_size(gpu: Gpu | None, bundle: Bundle) -> int:
@@ -31,28 +35,24 @@ def default_batch_size(gpu: Gpu | None, bundle: Bundle) -> int:
     return min(rows, max(frames // inputs.images // tiles, 1))
 
 
-class Extent(NamedTuple):
-    """The padded sizes that one graph is captured for."""
+class GraphCache:
+    """Keeps the graphs that were used last, and frees the others."""
 
-    rows: int
-    shared_rows: int
-    lengths: tuple[tuple[str, int], ...]
+    def __init__(self, gpu: Gpu, capacity: int) -> None:
+        self._gpu, self._capacity = gpu, capacity
+        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
 
+    def get(self, key: Hashable, capture: Callable[[], Graph]) -> Graph:
+        if key not in self._graphs:
+            self._graphs[key] = capture()
+            self.shrink(self._capacity)
+        self._graphs.move_to_end(key)
+        return self._graphs[key]
 
-@dataclass
-class _Slot:
-    """One stage's memory and graphs."""
-
-    inputs: Buffers
-    outputs: Buffers
-    copied: Any
-    """An event that follows the last read of `staging`."""
-    staging: dict[str, np.ndarray] = field(default_factory=dict)
-    mapped: bool = False
-    """Whether the inputs are `staging` itself, which the GPU reads in place."""
-    graphs: dict[Extent, Replay] = field(default_factory=dict)
-    carries: dict[tuple[int, int], Replay] = field(default_factory=dict)
-    """By size and step, the copies from outputs to inputs that `repeat` makes."""
+    def shrink(self, size: int) -> None:
+        while len(self._graphs) > size:
+            self._gpu.drain()
+            self._graphs.popitem(last=False)[1].close()
 
 
 class GraphBackend(Backend):
@@ -61,19 +61,23 @@ class GraphBackend(Backend):
     def __init__(self, bundle: Bundle, options: Options) -> None:
         self.stages = bundle.variant(self.variant).stages
         self.device = options.device
-        self.gpu = Gpu(options.device)
-        self._slots: dict[str, _Slot] = {}
-        self.races: list[Race] = []
-        """What timing each stage with and without the C++ kernels showed."""
+        self._probes = read_probes(bundle, self.variant)
+        self._races: dict[tuple[str, int], Race] = {}
         self.replay_log: list[tuple[str, Extent]] | None = None
         """While it is a list, each `replay` adds its arguments."""
         self.why_no_kernels = why_no_kernels(options)
+        self.gpu = Gpu(options.device)
+        self._buffers: dict[str, StageBuffers] = {}
+        self._graphs = {name: GraphCache(self.gpu, MAX_GRAPHS_PER_STAGE) for name in self.stages}
+        self._carries = GraphCache(self.gpu, MAX_CARRY_GRAPHS)
         try:
             self.gpu.require_format(bundle.variant(self.variant).precision)
             with self.gpu.current():
                 self.batch_size = self._load(bundle, options)
                 for name, stage in self.stages.items():
-                    self._slots[name] = self._slot(stage, mapped=self.gpu.integrated and name == "encode")
+                    # A Jetson's GPU does not cache mapped memory, so that suits only what it reads once.
+                    mapped = self.gpu.integrated and name == "encode"
+                    self._buffers[name] = StageBuffers(self.gpu, name, stage, self.batch_size, mapped)
         except BaseException:
             self.close()
             raise
@@ -83,59 +87,43 @@ class GraphBackend(Backend):
         """Puts the stages on the GPU, and returns the batch size."""
 
     @abstractmethod
-    def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
-        """Captures a stage that reads and writes these buffers, with or without the C++ kernels."""
+    def _capture(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Iterator[Graph]:
+        """A graph on these buffers for each form that the stage has, with or without the C++ kernels."""
 
     @abstractmethod
     def _unload(self) -> None:
-        """Drops what `_load` and `_record` made, even if they stopped midway."""
+        """Drops what `_load` made, even if it stopped midway."""
+
+    @property
+    def races(self) -> list[Race]:
+        """What timing each stage with and without the C++ kernels showed."""
+        return list(self._races.values())
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        slot = self._slots[stage]
-        with self.gpu.current():
-            with span("transfer"):
-                extent = self._fill(stage, {name: inputs[name] for name in slot.inputs})
-            self.replay(stage, extent)
-            if slot.mapped:
-                call("cuEventRecord", slot.copied, self.gpu.stream)
-        return self._outputs(stage, extent._replace(rows=len(inputs[next(iter(slot.inputs))])))
+        return self._start(stage, {name: inputs[name] for name in self.stages[stage].inputs})[1]
 
     def repeat(self, stage: str, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """Each run is two graph launches, with no copy to or from the host."""
-        slot, rows = self._slots[stage], len(next(iter(inputs.values())))
-        with self.gpu.current():
-            with span("transfer"):
-                extent = self._fill(stage, inputs)
-            for name in slot.inputs.keys() - inputs.keys():
-                self.gpu.clear(slot.inputs[name].first(extent.rows))
-            self.replay(stage, extent)
-        outputs = self._outputs(stage, extent._replace(rows=rows))
+        extent, outputs = self._start(stage, inputs)
         for step in count():
             yield outputs
             with self.gpu.current():
-                if (key := (extent.rows, step)) not in slot.carries:
-                    with CAPTURE_LOCK:
-                        slot.carries[key] = self.gpu.capture(partial(self._carry, slot, *key))
-                slot.carries[key]()
+                key = stage, extent.rows, step
+                self._carries.get(key, partial(self._capture_carry, *key)).launch()
                 self.replay(stage, extent)
 
     def replay(self, stage: str, extent: Extent) -> None:
         """Runs a stage on the start of its buffers, as they are."""
-        slot = self._slots[stage]
-        if extent not in slot.graphs:
-            inputs, outputs = self._inputs(stage, extent), self._outputs(stage, extent)
-            with CAPTURE_LOCK:
-                slot.graphs[extent] = self._faster_form(stage, inputs, outputs)
+        graph = self._graph(stage, extent)
         if self.replay_log is not None:
             self.replay_log.append((stage, extent))
         with span(stage):
-            slot.graphs[extent]()
+            graph.launch()
+        self._buffers[stage].mark_launched()
 
     def upload(self, array: np.ndarray) -> Tensor:
         with self.gpu.current():
-            copy, array = self.gpu.zeros(array.shape, array.dtype), np.ascontiguousarray(array)
-            self.gpu.copy(copy, array)
-            self.gpu.synchronize()
+            self.gpu.upload(copy := self.gpu.zeros(array.shape, array.dtype), array)
         return copy
 
     def fetch(self, tensor: Tensor) -> np.ndarray:
@@ -147,94 +135,81 @@ class GraphBackend(Backend):
 
     def close(self) -> None:
         with CAPTURE_LOCK, self.gpu.current():
-            with suppress(EdgeError):  # After a fault on the GPU, there is still memory to free.
-                self.gpu.synchronize()
-            self._slots.clear()
+            self.gpu.drain()
+            for graphs in (self._carries, *self._graphs.values()):
+                graphs.shrink(0)
+            self._buffers.clear()
             self._unload()
         self.gpu.close()
 
-    def _fill(self, stage: str, inputs: Mapping[str, Tensor]) -> Extent:
-        """Copies inputs into the stage's buffers. Returns the padded sizes that hold them."""
-        slot, spec, rows = self._slots[stage], self.stages[stage], max(map(len, inputs.values()))
-        counts = rows, len(inputs[spec.shared]) if spec.shared else rows
-        size, shared = (min(1 << (count - 1).bit_length(), self.batch_size) for count in counts)
-        extent = Extent(size, shared, tuple(sorted(spec.lengths(inputs).items())))
-        views = self._inputs(stage, extent)
-        call("cuEventSynchronize", slot.copied)
-        for name, value in inputs.items():
-            buffer, view = slot.inputs[name], views[name]
-            fits = len(value) <= len(view) and view.shape[1:] <= buffer.shape[1:]
-            if not fits or (value.shape[1:], value.dtype) != (view.shape[1:], view.dtype):
-                raise EdgeError(
-                    f"{stage} takes {name} as {buffer.dtype} up to {buffer.shape}, "
-                    f"not {value.dtype} {value.shape}"
-                )
-            if isinstance(value, np.ndarray):
-                value = self._stage(slot, name, value, view.shape)
-            if not (slot.mapped and isinstance(value, np.ndarray)):
-                self.gpu.copy(view, value)
-        call("cuEventRecord", slot.copied, self.gpu.stream)
-        return extent
+    def _start(self, stage: str, inputs: Mapping[str, Tensor]) -> tuple[Extent, Buffers]:
+        buffers, rows = self._buffers[stage], len(next(iter(inputs.values())))
+        with self.gpu.current():
+            with span("transfer"):
+                extent = buffers.fill(inputs)
+            self.replay(stage, extent)
+        return extent, buffers.outputs(extent._replace(rows=rows))
 
-    def _inputs(self, stage: str, extent: Extent) -> Buffers:
-        spec = self.stages[stage]
-        return _views(self._slots[stage].inputs, spec.inputs, extent, spec.shared)
+    def _capture_carry(self, stage: str, rows: int, step: int) -> Graph:
+        with ExitStack() as resources:
+            return self.gpu.capture(partial(self._buffers[stage].carry, rows, step), resources)
 
-    def _outputs(self, stage: str, extent: Extent) -> Buffers:
-        return _views(self._slots[stage].outputs, self.stages[stage].outputs, extent, "")
+    def _graph(self, stage: str, extent: Extent) -> Graph:
+        return self._graphs[stage].get(extent, partial(self._prepare, stage, extent))
 
-    def _carry(self, slot: _Slot, size: int, step: int) -> None:
-        for name, buffer in slot.outputs.items():
-            kind, _, target = name.partition("_")
-            if kind == "next":
-                self.gpu.copy(slot.inputs[target], buffer.first(size))
-            elif kind == "new":
-                self.gpu.copy_slots(slot.inputs[target], buffer.first(size), step)
-
-    def _faster_form(self, stage: str, inputs: Buffers, outputs: Buffers) -> Replay:
-        plain, spec = self._record(stage, inputs, outputs, kernels=False), self.stages[stage]
-        if not spec.cut or self.why_no_kernels:
-            return plain
+    def _prepare(self, stage: str, extent: Extent) -> Graph:
+        """Captures, tunes and checks on inputs whose outputs are known, and then puts the caller's back."""
+        spec, inputs = self.stages[stage], self._buffers[stage].inputs(extent)
+        given = {name: self.gpu.download(buffer) for name, buffer in inputs.items()}
+        probe: Probe | None = self._probes[stage]
+        tolerance = spec.tolerance
         try:
-            fused = self._record(stage, inputs, outputs, kernels=True)
-            times = race(self.gpu, plain, fused, outputs, spec.tolerance)
-        except Exception as error:  # Whatever went wrong, the plain form is already there.
-            self.why_no_kernels = one_line(error)
-            log.warning("not using the C++ kernels: %s", self.why_no_kernels)
-            return plain
-        self.races.append(result := Race(stage, len(next(iter(outputs.values()))), *times))
-        return fused if result.kernels_us < result.plain_us else plain
+            if spec.lengths(self._probes[stage].inputs) != dict(extent.lengths):
+                # The tolerance was measured on the probe's inputs, and others may be more sensitive.
+                probe, tolerance = self._solo_probe(stage, extent, given), min(2 * tolerance, _MAX_TOLERANCE)
+            if probe:
+                probe = probe.batch(extent.rows, spec.shared, extent.rows // extent.shared_rows)
+            self._write(inputs, probe.inputs if probe else given)
+            with CAPTURE_LOCK:
+                return self._best_graph(stage, extent, probe, tolerance)
+        finally:
+            self._write(inputs, given)
 
-    def _slot(self, stage: StageSpec, mapped: bool) -> _Slot:
-        """A Jetson's GPU does not cache mapped memory, so that suits only the pixels, which it reads once."""
-        slot = _Slot({}, {}, self.gpu.event(), mapped=mapped)
-        for name, spec in stage.inputs.items():
-            if mapped:
-                slot.staging[name] = self.gpu.pinned((self.batch_size, *spec.shape), spec.dtype)
-                slot.inputs[name] = self.gpu.mapped(slot.staging[name])
-            else:
-                slot.inputs[name] = self.gpu.zeros((self.batch_size, *spec.shape), spec.dtype)
-        slot.outputs = {
-            n: self.gpu.zeros((self.batch_size, *s.shape), s.dtype) for n, s in stage.outputs.items()
-        }
-        return slot
+    def _solo_probe(self, stage: str, extent: Extent, given: Arrays) -> Probe | None:
+        """For lengths that the bundle's probe lacks: two of the caller's rows, and what each gives alone."""
+        if extent.rows == 1:
+            return None
+        buffers, solo = self._buffers[stage], extent._replace(rows=1, shared_rows=1)
+        inputs = {name: value[[0, len(value) // 2]] for name, value in given.items()}
+        results = []
+        for row in range(2):
+            self._write(buffers.inputs(solo), {name: value[[row]] for name, value in inputs.items()})
+            results.append(outputs_of(self.gpu, self._graph(stage, solo), buffers.outputs(solo)))
+        outputs = {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+        return Probe.observed(inputs, outputs)
 
-    def _stage(self, slot: _Slot, name: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Copies a host array to pinned memory, with zeros for padding: a stale index may be out of range."""
-        if name not in slot.staging:
-            slot.staging[name] = self.gpu.pinned(slot.inputs[name].shape, value.dtype)
-        staged = slot.staging[name].reshape(-1)[: math.prod(shape)].reshape(shape)
-        staged[: len(value)], staged[len(value) :] = value, 0
-        return staged
+    def _best_graph(self, stage: str, extent: Extent, probe: Probe | None, tolerance: float) -> Graph:
+        spec, buffers = self.stages[stage], self._buffers[stage]
+        inputs, outputs = buffers.inputs(extent), buffers.outputs(extent)
+        with closing(Candidates(self.gpu, stage, outputs, probe, tolerance, spec.unordered)) as candidates:
+            plain, fused = candidates.check(self._capture(stage, inputs, outputs, kernels=False)), []
+            if spec.cut and not self.why_no_kernels:
+                try:
+                    fused = candidates.check(self._capture(stage, inputs, outputs, kernels=True))
+                except Exception as error:  # Whatever went wrong, the plain form is already there.
+                    self.why_no_kernels = one_line(error)
+                    log.warning("not using the C++ kernels: %s", self.why_no_kernels)
+            return candidates.take(self._fastest(stage, extent.rows, plain, fused))
 
+    def _fastest(self, stage: str, rows: int, plain: list[Graph], fused: list[Graph]) -> Graph:
+        if len(graphs := plain + fused) == 1:
+            return graphs[0]
+        times = time_graphs(self.gpu, graphs)
+        log.info("the forms of %s take %s us", stage, " and ".join(f"{time:.0f}" for time in times))
+        if fused:
+            self._races[stage, rows] = Race(stage, rows, min(times[: len(plain)]), min(times[len(plain) :]))
+        return graphs[times.index(min(times))]
 
-def _views(buffers: Buffers, specs: Mapping[str, TensorSpec], extent: Extent, shared: str) -> Buffers:
-    lengths = dict(extent.lengths)
-    return {
-        name: DeviceArray(
-            buffer.pointer,
-            (extent.shared_rows if name == shared else extent.rows, *specs[name].shape_at(lengths)),
-            buffer.dtype,
-        )
-        for name, buffer in buffers.items()
-    }
+    def _write(self, buffers: Buffers, arrays: Arrays) -> None:
+        for name, buffer in buffers.items():
+            self.gpu.upload(buffer, arrays[name])

@@ -1,24 +1,52 @@
 """The `tensorrt` backend: engines, and any kernels between them, replayed from CUDA graphs."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from edge.cpp_ext.library import Library, View, load_library
+from edge.runtime.backends.buffers import Buffers
 from edge.runtime.backends.contract import Options
-from edge.runtime.backends.graphs import Buffers, GraphBackend
-from edge.runtime.backends.racing import Replay
+from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.bundle import Bundle, GraphSpec, KernelSpec
-from edge.runtime.engines import EngineCache, is_rtx, logger, tensorrt
+from edge.runtime.engine_builder import failure, is_rtx, logger, tensorrt
+from edge.runtime.engines import EngineCache
 from edge.runtime.errors import EdgeError
+from edge.runtime.gpu import Graph
+
+Launch = Callable[[], None]
+
+
+class RuntimeCache:
+    """The kernels that TensorRT-RTX compiles for each new shape. They are kept beside the engines."""
+
+    def __init__(self, engine: Any, files: EngineCache) -> None:
+        self._files, self._saved = files, files.read_runtime_cache()
+        self._owner = engine.create_runtime_config()
+        self.kernels = self._owner.create_runtime_cache()
+        if self._saved:  # One from another driver is refused, and then replaced.
+            self.kernels.deserialize(self._saved)
+
+    def save(self) -> None:
+        serialized = self.kernels.serialize()
+        if serialized is not None and (data := bytes(serialized)) != self._saved:
+            self._files.write_runtime_cache(data)
+            self._saved = data
+
+    def close(self) -> None:
+        self.kernels = None
+        self._owner = None
 
 
 class TensorRTBackend(GraphBackend):
     name = "tensorrt"
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
+        self._runtime: Any = None
+        self._runtime_cache: RuntimeCache | None = None
         self._engines: dict[str, Any] = {}
-        self._contexts: list[tuple[Any, Any]] = []
         super().__init__(bundle, options)
 
     def _load(self, bundle: Bundle, options: Options) -> int:
@@ -28,38 +56,51 @@ class TensorRTBackend(GraphBackend):
         self._limits = replace(limits, max_batch=max(batch_size, limits.max_batch))
         self._runtime = tensorrt().Runtime(logger())
         for spec in self.stages.values() if self.why_no_kernels else bundle.variant(self.variant).graphs:
-            plan = cache.plan(spec, self._limits)
-            engine = self._runtime.deserialize_cuda_engine(plan)
-            if engine is None:
-                engine = self._runtime.deserialize_cuda_engine(cache.plan(spec, self._limits, rejected=plan))
-            if engine is None:
-                raise EdgeError(f"TensorRT cannot load its engine of {spec.file} on the {self.gpu.name}")
-            self._engines[spec.file] = engine
+            self._engines[spec.file] = self._load_engine(cache, spec)
+        if is_rtx():
+            self._runtime_cache = RuntimeCache(next(iter(self._engines.values())), cache)
         # The engines run one after another on one stream, so they share their scratch memory.
         scratch_bytes = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = self.gpu.zeros((scratch_bytes,), "uint8")
         return batch_size
 
-    def _record(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Replay:
-        buffers, rows, launches = inputs | outputs, len(next(iter(inputs.values()))), []
-        for step in self.stages[stage].cut if kernels else [self.stages[stage]]:
-            for name in step.outputs.keys() - buffers.keys():
-                buffers[name] = self.gpu.zeros((rows, *step.outputs[name].shape), step.outputs[name].dtype)
-            launches.append(
-                self._kernel(step, buffers)
-                if isinstance(step, KernelSpec)
-                else self._engine(step, buffers, rows)
-            )
+    def _load_engine(self, cache: EngineCache, spec: GraphSpec) -> Any:
+        serialized = cache.engine(spec, self._limits)
+        engine = self._runtime.deserialize_cuda_engine(serialized)
+        if engine is None:
+            serialized = cache.engine(spec, self._limits, rejected=serialized)
+            engine = self._runtime.deserialize_cuda_engine(serialized)
+        if engine is None:
+            raise failure(f"load its engine of {spec.file} on the {self.gpu.name}")
+        return engine
+
+    def _capture(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Iterator[Graph]:
+        buffers, rows = inputs | outputs, len(next(iter(inputs.values())))
+        lengths = self.stages[stage].lengths(inputs)
+        launches: list[Launch] = []
 
         def enqueue() -> None:
             for launch in launches:
                 launch()
 
-        enqueue()  # The first run after a change of shape does work that cannot be captured.
-        self.gpu.synchronize()
-        return self.gpu.capture(enqueue)
+        with ExitStack() as resources:
+            for step in self.stages[stage].cut if kernels else [self.stages[stage]]:
+                for name in step.outputs.keys() - buffers.keys():
+                    tensor = step.outputs[name]
+                    buffers[name] = self.gpu.zeros((rows, *tensor.shape_at(lengths)), tensor.dtype, resources)
+                if isinstance(step, KernelSpec):
+                    launches.append(self._kernel(step, buffers))
+                else:
+                    launches.append(self._engine(step, buffers, rows, resources))
+            resources.callback(self.gpu.drain)
+            enqueue()  # The first run after a change of shape does work that cannot be captured.
+            self.gpu.synchronize()
+            if self._runtime_cache:
+                self._runtime_cache.save()
+            graph = self.gpu.capture(enqueue, resources)
+        yield graph
 
-    def _kernel(self, spec: KernelSpec, buffers: Buffers) -> Replay:
+    def _kernel(self, spec: KernelSpec, buffers: Buffers) -> Launch:
         if spec.operator not in Library.OPERATORS:
             raise EdgeError(f"this edge has no {spec.operator} kernel")
         arrays = (buffers[name] for name in (*spec.inputs, *spec.outputs))
@@ -67,9 +108,11 @@ class TensorRTBackend(GraphBackend):
         kernel = getattr(load_library(), spec.operator)
         return partial(kernel, *inputs, out=out, stream=int(self.gpu.stream), **spec.attributes)
 
-    def _engine(self, spec: GraphSpec, buffers: Buffers, rows: int) -> Replay:
+    def _engine(self, spec: GraphSpec, buffers: Buffers, rows: int, resources: ExitStack) -> Launch:
         # A captured graph is tied to its context's shapes, so each graph has a context of its own.
-        context, stream = self._new_context(self._engines[spec.file]), int(self.gpu.stream)
+        held = self._new_context(self._engines[spec.file])
+        resources.callback(held.clear)
+        context, stream = held[-1], int(self.gpu.stream)
         profile = next(index for index, most in enumerate(self._limits.profiles) if rows <= most)
         accepted = [context.set_optimization_profile_async(profile, stream)]
         accepted += [context.set_input_shape(name, buffers[name].shape) for name in spec.inputs]
@@ -77,30 +120,35 @@ class TensorRTBackend(GraphBackend):
             context.set_tensor_address(name, buffers[name].pointer) for name in spec.inputs | spec.outputs
         ]
         if not all(accepted):
-            raise EdgeError(f"the engine of {spec.file} does not take a batch of {rows}")
+            raise failure(f"give its engine of {spec.file} a batch of {rows}")
         context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
 
         def launch() -> None:
-            if not context.execute_async_v3(stream):
-                raise EdgeError(f"TensorRT cannot run the engine of {spec.file}")
+            if not held[-1].execute_async_v3(stream):
+                raise failure(f"run its engine of {spec.file}")
 
         return launch
 
-    def _new_context(self, engine: Any) -> Any:
+    def _new_context(self, engine: Any) -> list[Any]:
+        """Its configuration and an execution context. Emptying the list frees them, last first."""
         trt = tensorrt()
         config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if is_rtx():
+            assert self._runtime_cache
             strategy, config = config, engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(strategy)
+            config.set_runtime_cache(self._runtime_cache.kernels)
             # Left to itself, it would still be on its slow general kernels when the graph is captured.
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = eager
         context = engine.create_execution_context(config)
         if context is None:
-            raise EdgeError(f"TensorRT cannot create an execution context on the {self.gpu.name}")
-        self._contexts.append((config, context))
-        return context
+            raise failure(f"create an execution context on the {self.gpu.name}")
+        return [config, context]
 
     def _unload(self) -> None:
-        self._contexts.clear()
+        """TensorRT's objects must go last first, and while the CUDA context lives."""
+        if self._runtime_cache:
+            self._runtime_cache.close()
         self._engines.clear()
+        self._runtime = None
