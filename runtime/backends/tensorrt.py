@@ -10,6 +10,7 @@ from edge.cpp_ext.library import Library, View, load_library
 from edge.runtime.backends.buffers import Buffers
 from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import GraphBackend
+from edge.runtime.backends.rtx_cache import RuntimeCache
 from edge.runtime.bundle import Bundle, GraphSpec, KernelSpec
 from edge.runtime.engine_builder import failure, is_rtx, logger, tensorrt
 from edge.runtime.engines import EngineCache
@@ -17,27 +18,6 @@ from edge.runtime.errors import EdgeError
 from edge.runtime.gpu import Graph
 
 Launch = Callable[[], None]
-
-
-class RuntimeCache:
-    """The kernels that TensorRT-RTX compiles for each new shape. They are kept beside the engines."""
-
-    def __init__(self, engine: Any, files: EngineCache) -> None:
-        self._files, self._saved = files, files.read_runtime_cache()
-        self._owner = engine.create_runtime_config()
-        self.kernels = self._owner.create_runtime_cache()
-        if self._saved:  # One from another driver is refused, and then replaced.
-            self.kernels.deserialize(self._saved)
-
-    def save(self) -> None:
-        serialized = self.kernels.serialize()
-        if serialized is not None and (data := bytes(serialized)) != self._saved:
-            self._files.write_runtime_cache(data)
-            self._saved = data
-
-    def close(self) -> None:
-        self.kernels = None
-        self._owner = None
 
 
 class TensorRTBackend(GraphBackend):
