@@ -70,6 +70,7 @@ def together(
     geometry: list[int],
     relus: list[bool],
     chosen: Any,
+    *,
     poison: bool = False,
 ) -> list[Tensor]:
     outputs, rows = _outputs(x, skip, layers), skip.numel() // skip.shape[3]
