@@ -7,7 +7,7 @@ from benchmarks.gpu.host import EDGE, Host
 from benchmarks.gpu.shell import Shell
 
 MAIN_EXPORT = (*EDGE, "export", "--model=vqa_relation", "--int8")
-_SMALL_RESNET = ("backbone=test_resnet", "image_size=96")
+_SMALL_RESNET = ("backbone=test_resnet", "image_size=96", "width=32")
 _SMALL_TRANSFORMER = (
     "image_size=64",
     *(
