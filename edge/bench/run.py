@@ -61,7 +61,8 @@ def run_bench(
     if len({(b.manifest.model, b.manifest.preprocessing, b.digest(TOKENIZER)) for b in (bundle, theirs)}) > 1:
         raise EdgeError("the baseline must be the same model, with the same inputs and vocabulary")
     # At a size that is timed, so that nothing is built or compiled only to learn these names.
-    with load(path, **options | {"batch_size": batch_sizes[0] if batch_sizes else None}) as pipeline:
+    options = options | {"batch_size": batch_sizes[0] if batch_sizes else None}
+    with load(path, **options) as pipeline:
         backend = pipeline.backend
         hardware = (
             backend.gpu.name
