@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from benchmarks.gpu import pytest_plugin, runner
 from benchmarks.gpu.host import Host
 from benchmarks.gpu.parts import receive, write_pack
-from benchmarks.gpu.runner import Results, Step, run_steps
+from benchmarks.gpu.runner import Results, Step, exclusive, run_steps
 from benchmarks.gpu.shell import ROOT, BenchmarkError, Shell
 from benchmarks.gpu.steps import all_steps
 from benchmarks.gpu.table import describe, publish, render
@@ -103,6 +103,12 @@ def test_every_call_keeps_to_its_budget_and_finishes_a_step(tmp_path_factory, cl
         assert not left and list(statuses.values()) == fits
 
     check()
+
+
+def test_one_call_at_a_time_has_a_folder(tmp_path):
+    for _ in range(2):
+        with exclusive(tmp_path), pytest.raises(BenchmarkError, match="another call"), exclusive(tmp_path):
+            pass
 
 
 def test_a_step_that_could_not_run_is_taken_once_it_can(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.gpu.host import Host
 from benchmarks.gpu.parts import receive
 from benchmarks.gpu.photos import CAT, photos_in
-from benchmarks.gpu.runner import Results, run_steps
+from benchmarks.gpu.runner import Results, exclusive, run_steps
 from benchmarks.gpu.shell import ROOT, BenchmarkError
 from benchmarks.gpu.steps import all_steps
 from benchmarks.gpu.table import describe, render
@@ -38,10 +38,9 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def main(options: argparse.Namespace) -> int:
+def benchmark(options: argparse.Namespace) -> int:
     """Returns 0 if nothing has gone wrong so far, and 1 if a step has failed or timed out."""
     end, work = time.monotonic() + options.budget, options.out / "work"
-    work.mkdir(parents=True, exist_ok=True)
     results = Results(options.out)
     if any(result["rehearsal"] != options.rehearse for result in results.steps.values()):
         raise BenchmarkError("a rehearsal and a GPU's run cannot share a folder; choose another --out")
@@ -79,12 +78,19 @@ def main(options: argparse.Namespace) -> int:
     return int(any(results.status(step.name) in ("failed", "timed out") for step in chosen))
 
 
-if __name__ == "__main__":
+def main() -> int:
+    options = parse_options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the command under way is ended too.
     try:
-        sys.exit(main(parse_options()))
+        (options.out / "work").mkdir(parents=True, exist_ok=True)
+        with exclusive(options.out):
+            return benchmark(options)
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
     except (BenchmarkError, OSError, subprocess.TimeoutExpired) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,9 +1,11 @@
 """Takes steps in order, each within its time limit, and saves each result as it comes."""
 
+import fcntl
 import json
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,17 @@ class Results:
         draft = self.path.with_suffix(".partial")
         draft.write_text(json.dumps(self.steps, indent=1))
         draft.replace(self.path)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Two calls at once would spoil each other's timings, and overwrite each other's results."""
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BenchmarkError(f"another call is using {folder}; wait for it to end") from None
+        yield
 
 
 def run_steps(

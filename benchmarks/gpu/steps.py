@@ -26,17 +26,17 @@ def all_steps(host: Host, photos: Sequence[Path], batch: int) -> list[Step]:
     def answers(name: str, backend: str, bundle: Starter, *needs: str) -> Step:
         return step(name, 240, measure.answers, *needs, backend=backend, bundle=bundle, options=_PLAIN)
 
-    def bench(name: str, backend: str, bundle: Starter | Seeded, *needs: str, **changes: Any) -> Step:
-        arguments = {"limit_s": 300, "batches": [batch], "peers": ["torch-eager"]} | changes
-        return step(
-            name, arguments.pop("limit_s"), measure.bench, *needs, backend=backend, bundle=bundle, **arguments
-        )
+    def bench(
+        name: str, backend: str, bundle: Starter | Seeded, *needs: str, limit_s: int = 300, **changes: Any
+    ) -> Step:
+        usual = {"backend": backend, "bundle": bundle, "batches": [batch], "peers": ["torch-eager"]}
+        return step(name, limit_s, measure.bench, *needs, **usual | changes)
 
     def transformer(name: str, backend: str, bundle: Seeded, rows: int, *needs: str) -> Step:
-        sizes = {"limit_s": 540, "batches": [min(rows, batch)], "peers": ["transformers"]}
-        return bench(name, backend, bundle, "transformers", *needs, **sizes)
+        batches, peers = [min(rows, batch)], ["transformers"]
+        return bench(name, backend, bundle, "transformers", *needs, limit_s=540, batches=batches, peers=peers)
 
-    clips = {"batches": [min(64, batch)]}
+    clip_batches = [min(64, batch)]
     return [
         answers("answers", "cuda", _INT8),
         bench("headline", "cuda", _INT8, peers=["torch-eager", "torch-compile"], options=_PLAIN),
@@ -59,12 +59,17 @@ def all_steps(host: Host, photos: Sequence[Path], batch: int) -> list[Step]:
         transformer("blip-fp8", "cuda", Seeded("vqa_blip", "fp8"), 64, "fp8"),
         transformer("smolvlm-fp8", "cuda", Seeded("video_smolvlm", "fp8"), 16, "fp8", "av"),
         bench("unpruned", "cuda", Seeded("vqa_relation")),
-        bench("video", "cuda", Seeded("video_deliberation"), "av", **clips),
+        bench("video", "cuda", Seeded("video_deliberation"), "av", batches=clip_batches),
         bench(
-            "video-tensorrt-fp16", "tensorrt", Seeded("video_deliberation", "fp16"), "tensorrt", "av", **clips
+            "video-tensorrt-fp16",
+            "tensorrt",
+            Seeded("video_deliberation", "fp16"),
+            "tensorrt",
+            "av",
+            batches=clip_batches,
         ),
         bench("caption-nic", "cuda", Seeded("caption_nic")),
         bench("caption-topic", "cuda", Seeded("caption_topic")),
-        bench("blank", "cuda", Seeded("blank_fusion"), "av", **clips),
+        bench("blank", "cuda", Seeded("blank_fusion"), "av", batches=clip_batches),
         bench("faster-rcnn", "cuda", Seeded("vqa_relation", settings=("regions=faster_rcnn",))),
     ]

@@ -5,7 +5,7 @@ python -m benchmarks.gpu.table [RESULTS]
 
 import argparse
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from benchmarks.gpu.runner import Result, Results
@@ -76,7 +76,7 @@ def _speeds(result: Result) -> Iterator[tuple[object, ...]]:
         yield f"{bench['backend']}, {bench['feed']}", batch, scope, rate, fastest, ratio
 
 
-def _table(columns: tuple[str, ...], rows: list[tuple[object, ...]]) -> str:
+def _table(columns: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
     def line(cells: tuple[object, ...]) -> str:
         texts = (str(cell).replace("|", r"\|").replace("<", "&lt;") for cell in cells)
         return f"| {' | '.join(texts)} |"
