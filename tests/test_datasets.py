@@ -19,7 +19,7 @@ from edge.datasets.files import files_in, inputs_in
 from edge.datasets.questions import read_questions
 from edge.metrics.vqa import accuracy, normalize, score
 from edge.runtime.media import Clips, Images, PhotosOrClips
-from edge.training.teacher import read_question_list
+from tests.conftest import needs_torch
 from tests.test_images import encoded
 from tests.videos import numbered, write_video
 
@@ -160,8 +160,11 @@ def test_a_subfolder_that_cannot_be_listed_fails_alone(tmp_path):
     assert last.source == str(tmp_path / "c/d.jpg")
 
 
+@needs_torch
 @pytest.mark.parametrize("heading", ["", "Question\n"])
 def test_a_plain_list_has_an_entry_on_each_line_whatever_its_commas(tmp_path, heading):
+    from edge.training.teacher import read_question_list
+
     questions = ["Is this a photo, video, or drawing?", "Image, video, or neither?", "Label", "Is it day?"]
     (tmp_path / "a.txt").write_text(heading + "\n".join(questions))
     assert [example.question for example in read_question_list(tmp_path / "a.txt")] == questions
