@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
 from edge import InputError
 from edge.runtime import read_image
@@ -152,9 +152,15 @@ def test_any_damage_gives_an_image_or_an_input_error(file_format, position, junk
         assert len(str(error).splitlines()) == 1
 
 
-def test_a_large_jpeg_decoded_at_reduced_size_matches_a_full_decode():
-    data = encoded(Image.fromarray(SCENE).resize((3001, 2003)), "JPEG")
-    assert distance(model_pixels(data, 224), model_pixels(read_image(data), 224)) < 1
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("scale", [2, 4, 8])
+def test_a_large_jpeg_decoded_at_reduced_size_matches_a_full_decode(orientation, scale):
+    """At the least margin, with detail, and with sides that the scale does not divide."""
+    detail = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
+    photo = Image.fromarray(detail).resize((128 * scale + 1, 96 * scale + 1))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    data = encoded(photo, "JPEG", exif=exif, subsampling=0)
+    assert 0 < distance(model_pixels(data, 64), model_pixels(read_image(data), 64)) < 1
 
 
 @pytest.fixture(params=[None, pytest.param(0, marks=pytest.mark.gpu)])

@@ -1,6 +1,7 @@
 """Turns whatever a user calls an image into upright sRGB."""
 
 import io
+import math
 import os
 import re
 import struct
@@ -28,10 +29,12 @@ ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 FRAME_BYTES = 8 << 20
 """How far into a JPEG a second frame is looked for."""
 
-_DRAFT_MARGIN = 2
+_DRAFT_MARGIN = 1.5
 """A JPEG is decoded at reduced size only while it stays this many times the size that the model takes."""
 
-Resize = Callable[[Image.Image], Image.Image]
+Box = tuple[float, float, float, float]
+Resize = Callable[[Image.Image, Box | None], Image.Image]
+"""It resizes the part of an image that lies in the box, or else all of it."""
 
 
 def read_image(source: Any) -> np.ndarray:
@@ -42,19 +45,22 @@ def read_image(source: Any) -> np.ndarray:
 
 def model_pixels(source: Any, size: int, filter: str = "bilinear") -> np.ndarray:
     """The whole picture, stretched to uint8 `(size, size, 3)`: what training and every feed give a model."""
-    resampling = Image.Resampling[filter.upper()]
+
+    def stretch(image: Image.Image, box: Box | None) -> Image.Image:
+        return image.resize((size, size), Image.Resampling[filter.upper()], box)
+
     with open_image(source) as image:
         own = image is not source
         several = own and (is_animation(image) or (image.format == "TIFF" and image.is_animated))
-        side = _DRAFT_MARGIN * size if own else None
-        pixels = np.asarray(_decoded(image, source, lambda full: full.resize((size, size), resampling), side))
+        side = math.ceil(_DRAFT_MARGIN * size) if own else None
+        pixels = np.asarray(_decoded(image, source, stretch, side))
         return noted(pixels, "only the first of its pictures is read" if several else None)
 
 
 def small_image(source: Any, side: int) -> Image.Image:
     """Upright RGB that fits in a square, for a person to see."""
     with open_image(source) as image:
-        return _decoded(image, source, lambda full: ImageOps.contain(full, (side, side)), side)
+        return _decoded(image, source, lambda full, _: ImageOps.contain(full, (side, side)), side)
 
 
 def is_animation(image: Image.Image) -> bool:
@@ -142,17 +148,21 @@ def _decoded(
     """Colours are converted last, when there are fewest pixels."""
     profile = image.info.get("icc_profile")
     space = None if profile else _colour_space(image, source)
-    image = _opaque(_upright(_loaded(image, source, least_side)))
-    image = to_srgb(resize(image) if resize else image, profile)
+    image, box = _loaded(image, source, least_side)
+    if resize and box:  # The box is of the picture as it is stored, so it is turned afterwards.
+        image = _upright(resize(image, box))
+    else:
+        image = _opaque(_upright(image))
+        image = resize(image, None) if resize else image
+    image = to_srgb(image, profile)
     return Image.fromarray(space.to_sdr(np.asarray(image))) if space and not space.is_ordinary else image
 
 
-def _loaded(image: Image.Image, source: Any, least_side: int | None) -> Image.Image:
-    """At 8 bits. A JPEG may be reduced, while both its sides stay `least_side` or more."""
+def _loaded(image: Image.Image, source: Any, least_side: int | None) -> tuple[Image.Image, Box | None]:
+    """At 8 bits, and with its box if it is a JPEG that was reduced."""
     if isinstance(source, ENCODED) and (deep := deep_colour(image, lambda: _open_file(source))):
-        return deep
-    if least_side:
-        image.draft(None, (least_side, least_side))
+        return deep, None
+    box = _reduce(image, least_side)
     try:
         image.load()
     except OSError:
@@ -160,8 +170,18 @@ def _loaded(image: Image.Image, source: Any, least_side: int | None) -> Image.Im
         if not (whole := is_jpeg and jpeg.with_end_marker(read_bytes(source))):
             raise
         image = _open_file(whole)
-        image.draft(None, (least_side, least_side) if least_side else None)
-    return deep_grey(image) or image
+        box = _reduce(image, least_side)
+    return deep_grey(image) or image, box
+
+
+def _reduce(image: Image.Image, least_side: int | None) -> Box | None:
+    """Has a JPEG decoded at 1/2, 1/4 or 1/8 of its size, while both its sides stay `least_side` or more.
+
+    The sides are then rounded up. The box is the part that the picture really covers.
+    """
+    full_size = image.size
+    drafted = image.draft(None, (least_side, least_side)) if least_side else None
+    return drafted[1] if drafted and image.size != full_size else None
 
 
 def _upright(image: Image.Image) -> Image.Image:
