@@ -1,9 +1,12 @@
 """Tells from a clip's packets whether it is undamaged, keeps one size, and can start at each keyframe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-_START_CODE = b"\0\0\1"
+from edge.runtime.media.video.bitstream import nal_units
+
+_SPS_TYPES = {"h264": 7, "hevc": 33}
+_RANDOM_ACCESS_TYPES = {"h264": {5}, "hevc": {19, 20, 21}}
 _ZEROED = bytes(32)
 """No H.264 or HEVC packet can hold this, so it is a lost sector."""
 
@@ -18,27 +21,16 @@ def is_steady(packets: Sequence[Any], codec: Any) -> bool:
 
 def _has_steady_keyframes(keyframes: Sequence[Any], codec: Any) -> bool:
     """In H.264 and HEVC a new size needs a new sequence parameter set (SPS), and a keyframe."""
-    is_h264, header = codec.name == "h264", codec.extradata or b""
-    sps, random_access = (7, {5}) if is_h264 else (33, {19, 20, 21})
-    framed = header.startswith(b"\1")
+    header = codec.extradata or b""
+    sps, random_access = _SPS_TYPES[codec.name], _RANDOM_ACCESS_TYPES[codec.name]
     for packet in keyframes:
-        units = list(_framed_units(bytes(packet)) if framed else bytes(packet).split(_START_CODE)[1:])
-        kinds = [(unit[0] & 0x1F if is_h264 else unit[0] >> 1 & 0x3F) if unit else None for unit in units]
-        parameters = (unit.rstrip(b"\0") for unit, kind in zip(units, kinds, strict=True) if kind == sps)
+        units = list(nal_units(packet, codec))
+        parameters = (unit.rstrip(b"\0") for kind, unit in units if kind == sps)
         if packet.has_sidedata("new_extradata") or any(unit not in header for unit in parameters):
             return False
-        if random_access.isdisjoint(kinds):
+        if random_access.isdisjoint(kind for kind, _ in units):
             return False  # As with intra refresh.
     return bool(keyframes)
-
-
-def _framed_units(data: bytes) -> Iterator[bytes]:
-    """The NAL units of a packet in which each follows its length."""
-    place = 0
-    while place < len(data):
-        start = place + 4
-        place = start + int.from_bytes(data[place:start], "big")
-        yield data[start:place]
 
 
 def _keeps_vp9_size(header: bytes, codec: Any) -> bool:

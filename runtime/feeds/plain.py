@@ -80,7 +80,7 @@ def plain_clip(
                 and (name, BT601 if first.colorspace in _LIKE_BT601 else first.colorspace) in kinds
                 and not video.note
             )
-            return (data, video.schedule.spread(count)) if plain else None
+            return (data, video.sample(count)) if plain else None
     except (OSError, ValueError):
         return None
 

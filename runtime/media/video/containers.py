@@ -20,6 +20,8 @@ FORMATS = (
 """The demuxers that may see a user's file. FFmpeg has others, which open the addresses that a file names."""
 
 _OPTIONS = {"format_whitelist": FORMATS, "protocol_whitelist": "file"}
+_MP4_OPTIONS = _OPTIONS | {"skip_frame": "all"}
+"""FFmpeg decodes a file's first frames as it opens it, to learn what an MP4's header already says."""
 _SIZED_FORMATS = ("mov", "matroska", "avi", "flv")
 _SLACK_SECONDS = 0.25
 _SEARCHED_BYTES = 1 << 16
@@ -30,10 +32,12 @@ _TS_SYNC, _TS_BLOCKS = b"G", (188, 204)
 
 
 def open_file(source: Any) -> Any:
+    options = _MP4_OPTIONS if read_bytes(source, 4, 4) == b"ftyp" else _OPTIONS
+
     def opened(demuxer: str | None = None) -> Any:
         named = isinstance(source, (str, os.PathLike))
         file = f"file:{os.fspath(source)}" if named else io.BytesIO(source)
-        return open_container(file, _OPTIONS, format=demuxer)
+        return open_container(file, options, format=demuxer)
 
     try:
         return opened()

@@ -1,6 +1,6 @@
 """Two ways to get a file's frames: `pick` decodes the least that it can, and `play` copes with damage."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -8,7 +8,8 @@ import av
 from av.video.frame import PictureType
 
 from edge.runtime.errors import InputError
-from edge.runtime.media.video.timeline import Timeline
+from edge.runtime.media.video.bitstream import can_skip_nonreference, is_idr
+from edge.runtime.media.video.timeline import Run, Timeline
 
 
 class LostFrameError(Exception):
@@ -29,11 +30,12 @@ class Decoder:
 
     def pick(self, numbers: Sequence[int]) -> Iterator[Any]:
         """Exactly these frames, each decoded from its keyframe."""
-        # In other codecs, a higher layer may lean on a frame that is marked as one that nothing refers to.
-        skipping = self._codec.name == "h264" and not self._timeline.blind
-        for run in self._timeline.runs(numbers):
-            decoded = self._decode(run.first, run.last, set(run.numbers) if skipping else None)
-            for wanted in run.numbers:
+        runs = list(self._timeline.runs(numbers))
+        skipping = can_skip_nonreference(self._codec) and not self._timeline.blind
+        # Frames whose stamps do not give their order are counted, anew from each keyframe.
+        for chain in ([run] for run in runs) if self._timeline.blind else [runs]:
+            decoded = self._decode(chain, skipping)
+            for wanted in (number for run in chain for number in run.numbers):
                 number, frame = next((found for found in decoded if found[0] >= wanted), (None, None))
                 if number != wanted or self.damaged:
                     raise LostFrameError
@@ -48,7 +50,8 @@ class Decoder:
         decoded, start, shown, upcoming = None, 0, None, None
         for wanted in numbers:
             if (key := self._timeline.key_before(wanted, further)) > self._place or decoded is None:
-                decoded, start, shown = self._decode(key, self._timeline.packets - 1), key, None
+                to_the_end = Run(key, self._timeline.packets - 1, [])
+                decoded, start, shown = self._decode([to_the_end]), key, None
                 upcoming = next(decoded, None)
             while upcoming and upcoming[0] <= wanted:
                 shown, upcoming = upcoming, next(decoded, None)
@@ -58,16 +61,14 @@ class Decoder:
                 raise InputError("the video is damaged: none of its frames can be decoded")
             yield nearest[1]
 
-    def _decode(
-        self, first: int, last: int, wanted: Container[int] | None = None
-    ) -> Iterator[tuple[int, Any]]:
-        """The frames of these packets, with their numbers. Those not `wanted` may be left out."""
-        key = self._timeline.numbers[first] if first > self._timeline.keys[0] else None
+    def _decode(self, runs: Sequence[Run], skipping: bool = False) -> Iterator[tuple[int, Any]]:
+        """The frames of these runs, with their numbers. If `skipping`, unwanted ones may be left out."""
+        keys = {self._timeline.numbers[run.first] for run in runs if run.first > self._timeline.keys[0]}
         count, refusals = None, self._refusals
-        for frame in self._frames(first, last, wanted):
+        for frame in self._frames(runs, skipping):
             if frame.pts is None or frame.pts < 0:
                 continue
-            if frame.pts == key and not self._stands_alone(frame):
+            if frame.pts in keys and not self._stands_alone(frame):
                 raise LostFrameError
             if frame.is_corrupt:
                 self.damaged.append(frame.pts)
@@ -76,17 +77,31 @@ class Decoder:
                 refusals = self._refusals
             yield frame.pts if count is None else count, frame
 
-    def _frames(self, first: int, last: int, wanted: Container[int] | None) -> Iterator[Any]:
+    def _frames(self, runs: Sequence[Run], skipping: bool) -> Iterator[Any]:
+        """The codec is not drained before an IDR frame, so that its threads work on several runs at once."""
+        self._reset()
+        number = None
+        for run in runs:
+            wanted = set(run.numbers)
+            for place, packet in self._packets_of(run):
+                if place == run.first and number is not None and not is_idr(packet, self._codec):
+                    yield from self._send(None, number)
+                    self._reset()
+                packet.pts = number = int(self._timeline.numbers[place])
+                unwanted = skipping and number >= 0 and number not in wanted
+                self._codec.skip_frame = "NONREF" if unwanted else "DEFAULT"
+                yield from self._send(packet, number)
+        yield from self._send(None, number or 0)
+
+    def _packets_of(self, run: Run) -> Iterator[tuple[int, Any]]:
+        for packet in islice(self._packets, run.last + 1 - self._place):
+            self._place += 1
+            if self._place > run.first:
+                yield self._place - 1, packet
+
+    def _reset(self) -> None:
         if self._codec.is_open:
             self._codec.flush_buffers()
-        number = 0
-        for packet in islice(self._packets, last + 1 - self._place):
-            self._place += 1
-            if self._place > first:
-                packet.pts = number = int(self._timeline.numbers[self._place - 1])
-                self._codec.skip_frame = "NONREF" if wanted and 0 <= number not in wanted else "DEFAULT"
-                yield from self._send(packet, number)
-        yield from self._send(None, number)
 
     def _send(self, packet: Any, number: int) -> list[Any]:
         try:

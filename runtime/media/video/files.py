@@ -13,6 +13,8 @@ from edge.runtime.media.video.timeline import Timeline, list_packets
 
 _KEPT_BYTES = 32 << 20
 """A file up to this size is read once. A larger one is read again for its frames, so memory stays flat."""
+_LARGE_PIXELS = 1280 * 720
+"""Smaller frames are quick to decode, so they are taken at their exact times."""
 _UNCOMPRESSED = ("rawvideo", "v210", "r210")
 
 
@@ -50,6 +52,9 @@ class VideoFile(Recording):
                 further = max(2 * further, 1)
                 threads = 1 if decoder.damaged else threads  # Threads lose sound frames with a damaged one.
 
+    def _near(self, times: np.ndarray, tolerance: float | np.ndarray) -> np.ndarray:
+        return self.timeline.cheapest(times, tolerance) if self._large else self.schedule.showing(times)
+
     def _pictures(self, numbers: list[int], size: int | None) -> Iterator[np.ndarray]:
         with reading():
             yield from map(Converter(size, self._filter), self.frames(numbers))
@@ -61,6 +66,8 @@ class VideoFile(Recording):
 
     def _survey(self) -> None:
         demuxer = self.demuxer
+        codec = demuxer.stream.codec_context
+        self._large = codec.width * codec.height >= _LARGE_PIXELS
         self.kept = list(demuxer.packets(survey=True)) if demuxer.bytes <= _KEPT_BYTES else None
         entries = list_packets(demuxer.packets(survey=True) if self.kept is None else self.kept)
         whole = self._whole_packets()

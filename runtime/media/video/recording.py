@@ -13,6 +13,10 @@ from edge.runtime.errors import InputError
 
 MAX_WINDOWS = 1_000_000
 
+_TOLERANCE = 1 / 3
+"""How far a frame may be from the middle of its part of a clip, as a share of that part."""
+_LEAST_PARTS = 8
+"""A model of fewer frames gets the tolerance of this many, so that a single frame stays near the middle."""
 _PROMPT_START = 0.25
 """Encoders delay the picture by a few frames. Up to so many seconds, the first window still starts at 0."""
 
@@ -57,10 +61,6 @@ class Schedule:
         """The number of the frame that is on screen at each time, or of the first."""
         return np.maximum(self.times.searchsorted(times + 1e-6, "right") - 1, 0)
 
-    def spread(self, count: int) -> np.ndarray:
-        """The numbers of `count` frames that are evenly spaced in time."""
-        return self.showing(evenly_spaced(self.start, self.end, count))
-
 
 class Recording(ABC):
     """An open file. It serves one call for pixels."""
@@ -82,8 +82,15 @@ class Recording(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def sample(self, count: int) -> np.ndarray:
+        """The numbers of the frames that a model is shown, on every feed."""
+        return self._sample(self.schedule.start, self.schedule.end, count)
+
     def clip(self, count: int, size: int | None) -> np.ndarray:
-        return np.stack(list(self._pixels(self.schedule.spread(count), size)))
+        """A model's frames at its `size`. With none, the frames at the exact times, at their own size."""
+        middles = evenly_spaced(self.schedule.start, self.schedule.end, count)
+        numbers = self.sample(count) if size else self.schedule.showing(middles)
+        return np.stack(list(self._pixels(numbers, size)))
 
     def frame_at(self, seconds: float) -> np.ndarray:
         return next(self._pixels(self.schedule.showing(np.array([seconds])), None))
@@ -96,10 +103,17 @@ class Recording(ABC):
             raise InputError(f"its {duration:,.0f} s would give over {MAX_WINDOWS:,} captions; ask for fewer")
         starts = first + seconds * np.arange(max(math.floor(duration / seconds + 0.5), 1))
         ends = np.append(starts[1:], self.schedule.end)
-        times = evenly_spaced(starts[:, None], ends[:, None], count)
-        pixels = self._pixels(self.schedule.showing(times.ravel()), size)
+        pixels = self._pixels(self._sample(starts[:, None], ends[:, None], count), size)
         for start, end in zip(starts, ends, strict=True):
             yield Window(float(start), float(end), np.stack(list(islice(pixels, count))))
+
+    def _sample(self, start: float | np.ndarray, end: float | np.ndarray, count: int) -> np.ndarray:
+        tolerance = _TOLERANCE * (end - start) / max(count, _LEAST_PARTS)
+        return self._near(evenly_spaced(start, end, count), tolerance)
+
+    def _near(self, times: np.ndarray, tolerance: float | np.ndarray) -> np.ndarray:
+        """The number of a frame that is on screen within `tolerance` seconds of each time."""
+        return self.schedule.showing(times)
 
     def _pixels(self, numbers: np.ndarray, size: int | None) -> Iterator[np.ndarray]:
         distinct, repeats = np.unique(numbers, return_counts=True)

@@ -81,6 +81,19 @@ class Timeline:
             place -= 1  # Shown before its keyframe, it also leans on the group before.
         return int(self.keys[max(place - further, 0)])
 
+    def cheapest(self, times: np.ndarray, tolerance: float | np.ndarray) -> np.ndarray:
+        """For each time, the frame within `tolerance` seconds of it that takes the least decoding.
+
+        That is a keyframe, or else the earliest frame, since decoding goes on from the keyframe before.
+        """
+        schedule = self.schedule
+        exact, latest = schedule.showing(times), schedule.showing(times + tolerance)
+        earliest = np.minimum(schedule.times.searchsorted(times - tolerance - 1e-6), exact)
+        keys = np.sort([-1, *self.numbers[self.keys], len(schedule.times)])
+        place = keys.searchsorted(exact, "right")
+        key_before, key_after = keys[place - 1], keys[place]
+        return np.select([key_before >= earliest, key_after <= latest], [key_before, key_after], earliest)
+
     def runs(self, numbers: Sequence[int]) -> Iterator[Run]:
         """The least decoding that gives these frames, whose numbers must rise."""
         run = None
