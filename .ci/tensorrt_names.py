@@ -17,7 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
 
-SOURCES = ("runtime/engine_builder.py", "runtime/backends/tensorrt.py")
+SOURCES = ("runtime/backends/engine_builder.py", "runtime/backends/tensorrt.py")
 MODULE = ("trt", "tensorrt()")
 CLASSES = {
     "builder": "Builder",

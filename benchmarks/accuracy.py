@@ -16,10 +16,10 @@ from edge.datasets.examples import Example
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages
 from edge.models.reference import reference_pipeline
-from edge.runtime.backends.selection import BACKENDS
+from edge.runtime.backend_selection import BACKENDS
 from edge.runtime.bundle import Bundle
 from edge.runtime.machine import keep_freed_memory
-from edge.runtime.pipeline import Pipeline
+from edge.runtime.tasks.pipeline import Pipeline
 from edge.tasks import TASKS
 from edge.tasks.base import Predictions, Task
 from edge.tasks.evaluation import predict, with_sources_shuffled

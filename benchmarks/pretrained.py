@@ -29,7 +29,7 @@ def main(bundle: str, data: str, count: str = "200") -> None:
                 expected = [oracle.answer(edge.runtime.read_image(source), text) for text in questions]
             else:
                 frames = ours.feed.media.read(source)
-                asked = ours.prompt.instruction.replace("$medium", "video")
+                asked = manifest.processor.instruction.replace("$medium", "video")
                 expected = [oracle.chat(frames, asked, frames.seconds)]
             for result, text in zip(ours.answer(source, questions), expected, strict=True):
                 same.append(result.text == text)

@@ -20,11 +20,11 @@ from benchmarks.tables import write_pages
 from edge.bench.run import run_bench
 from edge.bench.workload import load_workload
 from edge.models import model_names
-from edge.runtime.backends.selection import BACKENDS
+from edge.runtime.backend_selection import BACKENDS
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import write_file
-from edge.runtime.loading import load
+from edge.runtime.loader import load
 from edge.runtime.media import Clips, media_of
 from edge.tasks import task_named
 
@@ -83,7 +83,7 @@ def measure(case: Case, backend: str, batch: int, options: argparse.Namespace) -
     ours, baseline = bundles(case, options)
     manifest, data = Bundle(ours).manifest, data_of(case, Bundle(ours), options)
     peers = options.peer and [
-        p for p in options.peer if p.startswith("transformers") == bool(manifest.prompt)
+        p for p in options.peer if p.startswith("transformers") == bool(manifest.processor)
     ]
     result = run_bench(ours, data, {"backend": backend}, [batch], peers, options.seconds, baseline)
     python = next(

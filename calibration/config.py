@@ -20,6 +20,10 @@ class Precision:
     float_layers: list[str]
     check: Check | None
 
+    @property
+    def quantized_layers(self) -> set[str]:
+        return self.sensitivity.keys() - self.float_layers
+
     def float_layers_of(self, stage: str) -> list[str]:
         return [name.partition("/")[2] for name in self.float_layers if name.startswith(f"{stage}/")]
 

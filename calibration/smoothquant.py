@@ -12,9 +12,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from edge.calibration.dense import Dense, Workload, dense_layers, quantized
+from edge.calibration.dense import Dense, dense_layers
 from edge.calibration.int8 import Target
 from edge.calibration.observers import Range
+from edge.calibration.schemes import DenseLayers
 from edge.calibration.statistics import Statistics
 from edge.calibration.watch import Inputs
 
@@ -39,8 +40,8 @@ class _Seen:
 
 
 class DenseObserver:
-    def __init__(self, module: nn.Module, work: Workload) -> None:
-        self._layers, self._work = dense_layers(module), work
+    def __init__(self, module: nn.Module, scheme: DenseLayers) -> None:
+        self._layers, self._scheme = dense_layers(module), scheme
         self._seen: dict[str, _Seen] = {}
         self._random = torch.Generator().manual_seed(0)
 
@@ -57,7 +58,10 @@ class DenseObserver:
         for name, seen in self._seen.items():
             if not (seen.high - seen.low).isfinite().all():
                 raise ValueError("an activation is not finite")
-            mean, gain, limit = _smooth(self._layers[name].weight, seen, self._work == "pictures")
+            if not self._scheme.smooths:
+                found.ranges[name] = {}
+                continue
+            mean, gain, limit = _smooth(self._layers[name].weight, seen, self._scheme.static_scales)
             found.means[name], found.gains[name] = mean.cpu(), gain.cpu()
             found.ranges[name] = {"input": Range(limit, True)} if limit else {}
         return found
@@ -118,16 +122,21 @@ def _smooth(weight: Tensor, seen: _Seen, may_fix: bool) -> tuple[Tensor, Tensor,
 def measure_dense_sensitivity(
     module: nn.Module,
     statistics: Statistics,
-    work: Workload,
+    scheme: DenseLayers,
     targets: Mapping[str, Target],
     calls: Sequence[Inputs],
+    score_output: int | None = None,
 ) -> dict[str, dict[str, float]]:
-    """By target and layer: with that layer alone quantized, the noise's share of the output's variance."""
+    """By target and layer: with that layer alone quantized, the noise's share of the output's variance.
+
+    If one output is a score that decides, it is the noise in that alone.
+    """
+    targets = {name: hardware for name, hardware in targets.items() if scheme.quantizes(hardware)}
     noise = {target: dict.fromkeys(statistics.ranges, 0.0) for target in targets}
     layers, random = dense_layers(module), torch.Generator().manual_seed(0)
     alone = {
-        (target, name): quantized(
-            layers[name], name, statistics, replace(hardware, dtype=torch.float32), work
+        (target, name): scheme.quantize(
+            layers[name], name, statistics, replace(hardware, dtype=torch.float32)
         )
         for target, hardware in targets.items()
         for name in statistics.ranges
@@ -148,9 +157,12 @@ def measure_dense_sensitivity(
             hooks.enter_context(layers[name].register_forward_hook(partial(hook, name)))
         for inputs in calls:
             found = module(*inputs)
-            outputs = [y for y in (found if isinstance(found, tuple) else [found]) if y.requires_grad]
-            outputs = outputs[:1] if work == "step" else outputs  # Its scores, which are what decides.
-            spreads = [float(y.detach().std()) if work != "step" else 1.0 for y in outputs]
+            outputs = found if isinstance(found, tuple) else (found,)
+            if score_output is None:
+                outputs = tuple(y for y in outputs if y.requires_grad)
+                spreads = [float(y.detach().std()) for y in outputs]
+            else:
+                outputs, spreads = (outputs[score_output],), [1.0]
             seeds = [
                 torch.randn(y.shape, generator=random).to(y) / (y.numel() * len(outputs)) ** 0.5 / (s + 1e-9)
                 for y, s in zip(outputs, spreads, strict=True)

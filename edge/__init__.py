@@ -7,14 +7,14 @@ from edge.runtime import EdgeError, InputError
 from edge.runtime.telemetry import disable_telemetry
 
 if TYPE_CHECKING:
-    from edge.runtime import load
+    from edge.runtime import Question, load
 
-__all__ = ["EdgeError", "InputError", "load"]
+__all__ = ["EdgeError", "InputError", "Question", "load"]
 
 disable_telemetry()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "load":
-        return runtime.load
+    if name in ("Question", "load"):
+        return getattr(runtime, name)
     raise AttributeError(f"module 'edge' has no attribute {name!r}")

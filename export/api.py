@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edge.models import model_class, require_model
+from edge.models import require_model
 from edge.runtime.errors import EdgeError
 from edge.runtime.extras import plain_errors
 
 if TYPE_CHECKING:
     from edge.calibration.config import QuantConfig
+    from edge.models.base import Model
     from edge.models.checkpoint import Checkpoint
     from edge.models.quantization.calibrate import Budget
 
@@ -64,7 +65,6 @@ def export(
     from edge.models.quantization.calibrate import Budget
     from edge.models.sources import find_checkpoint, random_checkpoint
 
-    _require_supported(name, fp8, observer)
     variants = [target] if target else ["gpu", "cpu"]
     targets = ["fp8" if fp8 and variant == "gpu" else variant for variant in variants]
     budget = Budget(Budget.max_drop if max_drop is None else max_drop, observer or Budget.observer, targets)
@@ -72,7 +72,10 @@ def export(
     source = (
         random_checkpoint(name, changes) if random_weights else find_checkpoint(name, checkpoint, changes)
     )
-    config = _quant_config(source, calib, data, budget, device) if quantized else None
+    config = None
+    if quantized:
+        _require_supported(source.model, fp8, observer)
+        config = _quant_config(source, calib, data, budget, device)
     bundle = export_bundle(replace(source, quant_config=config), out, targets, checked_now=has_inputs)
     build_engines_if_possible(bundle, device)
     return out
@@ -89,14 +92,14 @@ def _model_name(model: str | None, checkpoint: Path | None) -> str:
     return model
 
 
-def _require_supported(name: str, fp8: bool, observer: str | None) -> None:
-    from edge.models.prompted import PromptedModel
-
-    transformer = issubclass(model_class(name), PromptedModel)
-    if fp8 and not transformer:
-        raise EdgeError(f"--fp8 is for transformers; export {name} with --int8")
-    if observer and transformer:
-        raise EdgeError(f"--observer is for convolutions, and {name} has none")
+def _require_supported(model: "Model", fp8: bool, observer: str | None) -> None:
+    schemes = [stage.scheme for stage in model.stages().values() if stage.scheme]
+    if not schemes:
+        raise EdgeError("this model has no convolutions to quantize; export it without --int8")
+    if fp8 and not any(scheme.has_fp8 for scheme in schemes):
+        raise EdgeError(f"--fp8 is for transformers; export {model.name} with --int8")
+    if observer and not any(scheme.clips for scheme in schemes):
+        raise EdgeError(f"--observer is for convolutions, and {model.name} has none")
 
 
 def _quant_config(
@@ -107,8 +110,6 @@ def _quant_config(
     from edge.models.quantization import calibrate
 
     model = source.model
-    if not any(stage.quantizable for stage in model.stages().values()):
-        raise EdgeError("this model has no convolutions to quantize; export it without --int8")
     if calib or data:
         config = calibrate.calibrate_on_files(model.to(torch_device(device)), calib, data, budget)
         model.cpu()

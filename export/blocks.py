@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from edge.models.transformer import Block
+from edge.models.transformer.blocks import Block
 
 DOMAIN = "edge.block"
 
@@ -23,7 +23,7 @@ class Body:
 
     module: nn.Module
     inputs: list[Tensor]
-    open_axes: list[list[int]]
+    dynamic_axes: list[list[int]]
 
 
 class _Pure(nn.Module):

@@ -1,36 +1,46 @@
 """Writes a checkpoint as a bundle."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from edge.calibration.int8 import TARGETS
 from edge.export.cutting import cut
-from edge.export.functions import to_onnx_with_functions
+from edge.export.functions import Call, to_onnx_with_functions
 from edge.export.graphs import check_parity
-from edge.export.probe import chain_examples, probe_file, probe_stage
+from edge.export.probe import Examples, StageProbe, probe_file, probe_stage
 from edge.export.report import render_report
 from edge.export.rules import violations
+from edge.export.weights import WeightsFile
 from edge.models.base import Stage
-from edge.models.checkpoint import Checkpoint, vocabulary_files
-from edge.models.lowering import lower_stages, tensor_spec, variant_of
+from edge.models.checkpoint import Checkpoint, write_vocabulary
+from edge.models.lowering import describe, lower_stage, variant_of
+from edge.runtime.backends.cpu import open_session
+from edge.runtime.backends.probe import Arrays
 from edge.runtime.bundle import (
+    REPORT,
     TORCH,
     Bundle,
+    Cut,
+    GraphSpec,
     Manifest,
     StageSpec,
-    TensorSpec,
     Variant,
-    write_bundle,
+    check_destination,
+    write_manifest,
 )
-from edge.runtime.engines import build_engines
+from edge.runtime.backends.engines import build_engines
 from edge.runtime.errors import EdgeError, UnavailableError
+from edge.runtime.folders import Draft, replacing_folder
 from edge.runtime.gpu import require_gpu
+from edge.runtime.machine import release_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -38,21 +48,29 @@ log = logging.getLogger(__name__)
 def export_bundle(
     checkpoint: Checkpoint, out: Path, targets: Collection[str], checked_now: bool = False
 ) -> Bundle:
-    """Quantized if the checkpoint has a plan. Nothing is written unless every graph passes its checks."""
+    """Quantized if the checkpoint has a calibration. `out` changes only if every graph passes its checks."""
     model = checkpoint.model
-    files = vocabulary_files(model.vocabulary)
-    variants, parity = {}, {}
-    for target in targets:
-        log.info("exporting the %s variant", target)
-        variant = variant_of(target)
-        variants[variant], parity[variant] = _export_variant(checkpoint, target, files)
-    files |= {f"{TORCH}/{name}": data for name, data in checkpoint.files(whole=True).items()}
-    settings, preprocessing = asdict(model.settings), model.settings.preprocessing
-    manifest = Manifest(
-        model.task, model.name, settings, preprocessing, checkpoint.random_weights, variants, model.prompt
-    )
-    sizes = {name: len(data) for name, data in files.items()}
-    return write_bundle(out, manifest, files, render_report(checkpoint, manifest, sizes, parity, checked_now))
+    with replacing_folder(out, check_destination(out)) as draft:
+        write_vocabulary(model.vocabulary, draft.path)
+        checkpoint.write(lambda name: draft.path(f"{TORCH}/{name}"), whole=True)
+        variants, parity = {}, {}
+        for target in targets:
+            log.info("exporting the %s variant", target)
+            writer = _VariantWriter(checkpoint, target, draft)
+            variants[writer.name], parity[writer.name] = writer.write(), writer.parity
+        manifest = Manifest(
+            model.task,
+            model.name,
+            asdict(model.settings),
+            model.settings.preprocessing,
+            checkpoint.random_weights,
+            variants,
+            model.processor,
+        )
+        sizes = {name: (draft.folder / name).stat().st_size for name in draft.names}
+        draft.write(REPORT, render_report(checkpoint, manifest, sizes, parity, checked_now).encode())
+        write_manifest(draft, manifest)
+    return Bundle(out)
 
 
 def build_engines_if_possible(bundle: Bundle, device: int) -> None:
@@ -68,43 +86,64 @@ def build_engines_if_possible(bundle: Bundle, device: int) -> None:
         log.warning("no TensorRT engines were built: %s", error)
 
 
-def _export_variant(
-    checkpoint: Checkpoint, target: str, files: dict[str, bytes]
-) -> tuple[Variant, dict[str, float]]:
-    """Adds the variant's files. Returns its description, and each graph's error against PyTorch."""
-    model, plan = checkpoint.model, checkpoint.quant_config
-    stages, dtype = lower_stages(model, target, plan), TARGETS[target].dtype
-    references = stages if dtype == torch.float32 else lower_stages(model, target, plan, simulate=True)
-    specs, probes, parity, variant = {}, {}, {}, variant_of(target)
-    checked = chain_examples(stages, references) if model.prompt else stages
-    for name, stage in stages.items():
-        unquantized = model.stages()[name] if plan and stage.quantizable else None
-        probes[name] = probe = probe_stage(checked[name], references[name], dtype, unquantized)
-        inputs, expected, tolerance = probe.inputs, probe.outputs, probe.tolerance
-        (graph, calls), file = to_onnx_with_functions(stage), f"{variant}/{name}.onnx"
-        files[file] = graph.SerializeToString()
-        parity[name] = check_parity(
-            file, files[file], checked[name], references[name], tolerance, variant == "gpu"
+class _VariantWriter:
+    """It works on one stage at a time, so that memory holds little besides the float model."""
+
+    def __init__(self, checkpoint: Checkpoint, target: str, draft: Draft) -> None:
+        self.name, self._target, self._draft = variant_of(target), target, draft
+        self._model, self._config = checkpoint.model, checkpoint.quant_config
+        self._dtype, self._weights_name = TARGETS[target].dtype, f"{self.name}/weights.bin"
+        self._weights = WeightsFile(draft.path(self._weights_name))
+        self.parity: dict[str, float] = {}
+        """By stage, its graph's error against PyTorch."""
+
+    def write(self) -> Variant:
+        specs, probes, outputs = {}, {}, dict[int, Any]()
+        for name, stage in self._model.stages().items():
+            specs[name], probes[name], outputs = self._write_stage(name, stage, outputs)
+            release_freed_memory()
+        self._draft.write(probe := f"{self.name}/probe.npz", probe_file(probes))
+        quantized = "fp8" if TARGETS[self._target].fp8 else "int8"
+        return Variant(quantized if self._config else f"fp{self._dtype.itemsize * 8}", specs, probe)
+
+    def _write_stage(
+        self, name: str, float_stage: Stage, earlier: Mapping[int, Arrays]
+    ) -> tuple[StageSpec, StageProbe, dict[int, Any]]:
+        """Also returns its outputs on its examples."""
+        stage = lower_stage(name, float_stage, self._target, self._config)
+        graph, calls = to_onnx_with_functions(stage, self._weights)
+        file = self._write_graph(f"{self.name}/{name}.onnx", graph)
+        if self.name == "gpu" and (faults := violations(graph)):
+            raise EdgeError(f"{file} breaks {len(faults)} of TensorRT's rules; the first: {faults[0]}")
+        steps = self._write_cut(name, stage, graph, calls) if self.name == "gpu" and calls else []
+
+        stage = replace(stage, module=torch.nn.Identity())
+        reference = lower_stage(name, float_stage, self._target, self._config, simulate=True)
+        examples = Examples(stage, reference, earlier)
+        is_quantized = self._config and name in self._config.stages
+        probe = probe_stage(stage, examples, reference, self._dtype, float_stage if is_quantized else None)
+        del reference
+        release_freed_memory()
+        session = open_session(
+            self._draft.folder / file, self._weights.path, self.name == "gpu", planned=False
         )
-        ports = _specs(stage, graph.graph.input, inputs), _specs(stage, graph.graph.output, expected)
-        specs[name] = StageSpec(file, *ports, tolerance, shared=stage.shared, unordered=stage.unordered)
-        if variant == "gpu":
-            if faults := violations(graph):
-                raise EdgeError(f"{file} breaks {len(faults)} of TensorRT's rules; the first: {faults[0]}")
-            if calls:
-                steps, pieces = cut(graph, calls, stage, f"{variant}/{name}")
-                specs[name] = replace(specs[name], cut=steps)
-                files |= {path: piece.SerializeToString() for path, piece in pieces.items()}
-    files[f"{variant}/probe.npz"] = probe_file(probes)
-    precision = f"fp{dtype.itemsize * 8}" if not plan else "fp8" if TARGETS[target].fp8 else "int8"
-    return Variant(precision, specs, f"{variant}/probe.npz"), parity
+        self.parity[name] = check_parity(file, session, stage, examples, probe.tolerance)
 
+        dtypes = {x.name: tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in graph.graph.output}
+        outputs = {key: np.empty(value.shape, dtypes[key]) for key, value in probe.outputs.items()}
+        spec = describe(stage, probe.inputs, outputs)
+        spec = replace(spec, file=file, weights=self._weights_name, tolerance=probe.tolerance, cut=steps)
+        return spec, probe, examples.outputs
 
-def _specs(
-    stage: Stage, declared: Iterable[onnx.ValueInfoProto], arrays: Mapping[str, np.ndarray]
-) -> dict[str, TensorSpec]:
-    dtypes = {
-        value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        for value in declared
-    }
-    return {name: tensor_spec(stage, name, dtypes[name].name, array.shape) for name, array in arrays.items()}
+    def _write_cut(self, name: str, stage: Stage, graph: onnx.ModelProto, calls: Mapping[str, Call]) -> Cut:
+        steps, pieces = cut(graph, calls, stage, f"{self.name}/{name}", self._weights.path)
+        for file, piece in pieces.items():
+            self._write_graph(file, piece)
+        return [
+            replace(step, weights=self._weights_name) if isinstance(step, GraphSpec) else step
+            for step in steps
+        ]
+
+    def _write_graph(self, file: str, graph: onnx.ModelProto) -> str:
+        self._draft.write(file, graph.SerializeToString())
+        return file

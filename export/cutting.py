@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -59,10 +60,10 @@ class _Cutter:
 
 
 def cut(
-    model: onnx.ModelProto, calls: Mapping[str, Call], stage: Stage, prefix: str
+    model: onnx.ModelProto, calls: Mapping[str, Call], stage: Stage, prefix: str, weights: Path | None = None
 ) -> tuple[Cut, dict[str, onnx.ModelProto]]:
     """The steps that do the stage's work, and their graphs by file name."""
-    graph, specs = model.graph, _row_tensors(model, stage)
+    graph, specs = model.graph, _row_tensors(model, stage, weights)
     kernels = [node for node in graph.node if node.op_type in calls]
     if any(name not in specs for node in kernels for name in node.input):
         raise EdgeError(f"cannot cut {prefix}: each input of a kernel needs the batch axis first")
@@ -88,12 +89,12 @@ def cut(
     return steps, graphs
 
 
-def _row_tensors(model: onnx.ModelProto, stage: Stage) -> dict[str, TensorSpec]:
+def _row_tensors(model: onnx.ModelProto, stage: Stage, weights: Path | None) -> dict[str, TensorSpec]:
     """The tensors that have one row for each input, found by running the graph at two batch sizes."""
     exposed = copy.deepcopy(model)
     names = [name for node in model.graph.node for name in node.output]
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in stage.outputs)
-    session, runs = open_session(exposed.SerializeToString(), as_written=True), []
+    session, runs = open_session(exposed.SerializeToString(), weights, as_written=True), []
     for rows in (2, 3):
         inputs = {name: tensor.numpy() for name, tensor in stage.example(rows).items()}
         values = inputs | dict(zip(names, session.run(names, inputs), strict=True))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from edge.cpp_ext.modules import KernelModule, kernel_modules
 from edge.export.graphs import as_function, to_onnx
+from edge.export.weights import WeightsFile
 from edge.models.base import Stage
 
 DOMAIN = "edge"
@@ -42,10 +43,12 @@ class _Placeholder(nn.Module):
         )
 
 
-def to_onnx_with_functions(stage: Stage) -> tuple[onnx.ModelProto, dict[str, Call]]:
+def to_onnx_with_functions(
+    stage: Stage, weights: WeightsFile | None = None
+) -> tuple[onnx.ModelProto, dict[str, Call]]:
     """The stage's graph, and the call behind each function in it."""
     if not kernel_modules(stage.module):
-        return to_onnx(stage), {}
+        return to_onnx(stage, weights), {}
     module, calls = copy.deepcopy(stage.module), dict[str, Call]()
     for path, by_shape in _trace_calls(stage).items():
         named = {
@@ -54,7 +57,7 @@ def to_onnx_with_functions(stage: Stage) -> tuple[onnx.ModelProto, dict[str, Cal
         }
         module.set_submodule(path, _Placeholder(named))
         calls |= dict(named.values())
-    model = to_onnx(replace(stage, module=module))
+    model = to_onnx(replace(stage, module=module), weights)
     model.functions.extend(_function(name, call) for name, call in calls.items())
     return model, calls
 

@@ -7,19 +7,19 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from onnx import helper, inliner
-from onnxscript import opset20, optimizer
+from onnxruntime import InferenceSession
+from onnxscript import ir, opset20, optimizer
 
 from edge.export import blocks
+from edge.export.probe import Examples
 from edge.export.rules import cast_pixels_first
+from edge.export.weights import WeightsFile, detach_weights
 from edge.models.base import Stage
-from edge.models.lowering import run_stage
-from edge.runtime.backends.cpu import open_session
+from edge.runtime.backends.probe import relative_error
 from edge.runtime.errors import EdgeError
-from edge.runtime.probe import relative_error
 
 log = logging.getLogger(__name__)
 
@@ -38,24 +38,27 @@ def _dequantize(q: Any, scale: Any, zero: Any) -> Any:
     )
 
 
-def to_onnx(stage: Stage) -> onnx.ModelProto:
-    """Only the number of rows and the stage's open axes are left open."""
+def to_onnx(stage: Stage, weights: WeightsFile | None = None) -> onnx.ModelProto:
+    """Only the number of rows and the stage's dynamic axes are left open. Large tensors go to `weights`."""
     example = stage.example(3)
-    rows = torch.export.ShapesCollection()
+    dynamic = torch.export.ShapesCollection()
     for name, tensor in example.items():
-        axes = {0: f"{name}_rows" if name in stage.own_rows else "batch"}
-        rows[tensor] = axes | ({1 + stage.open[name][0]: stage.open[name][1]} if name in stage.open else {})
+        rows = {0: f"{name}_rows" if name in stage.own_rows else "batch"}
+        dynamic[tensor] = rows | {
+            1 + axis: length for axis, length in stage.dynamic_axes.get(name, {}).items()
+        }
     inputs = tuple(example.values())
-    shapes = tuple(rows.dynamic_shapes(stage.module, inputs).values())
+    shapes = tuple(dynamic.dynamic_shapes(stage.module, inputs).values())
     with blocks.standing_in(stage.module) as bodies:
-        graph = _trace(
+        traced = _trace(
             stage.module, inputs, shapes, input_names=list(example), output_names=list(stage.outputs)
         )
+    detached = detach_weights(traced.graph) if weights else {}
+    graph = ir.to_proto(traced)
     for name, body in bodies.items():
-        varying = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in body.open_axes)
-        graph.functions.append(
-            as_function(blocks.DOMAIN, name, _trace(body.module, tuple(body.inputs), (varying,)))
-        )
+        varying = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in body.dynamic_axes)
+        traced_body = ir.to_proto(_trace(body.module, tuple(body.inputs), (varying,)))
+        graph.functions.append(as_function(blocks.DOMAIN, name, traced_body))
     if bodies:
         graph = inliner.inline_local_functions(graph)
         optimizer.remove_unused_nodes(graph)
@@ -63,6 +66,8 @@ def to_onnx(stage: Stage) -> onnx.ModelProto:
             next(entry for entry in graph.opset_import if entry.domain == blocks.DOMAIN)
         )
     graph = simplify(graph) if (simplify := _simplifier()) else graph
+    if weights:
+        weights.attach(graph.graph, detached)
     if fixed := [value.name for value in graph.graph.input if value.type.tensor_type.shape.dim[0].dim_value]:
         raise EdgeError(f"the model's code fixes the batch size of {fixed[0]}; use x.shape[0], not len(x)")
     cast_pixels_first(graph.graph)
@@ -81,7 +86,7 @@ def as_function(domain: str, name: str, body: onnx.ModelProto) -> onnx.FunctionP
 
 def _trace(
     module: torch.nn.Module, inputs: tuple[Any, ...], shapes: tuple[Any, ...], **names: Any
-) -> onnx.ModelProto:
+) -> ir.Model:
     table: Any = {torch.ops.edge.quantize.default: _quantize, torch.ops.edge.dequantize.default: _dequantize}
     with _quiet():
         program = torch.onnx.export(
@@ -95,20 +100,17 @@ def _trace(
             verbose=False,
         )
     assert program is not None
-    return program.model_proto
+    return program.model
 
 
 def check_parity(
-    name: str, graph: bytes, stage: Stage, reference: Stage, tolerance: float, as_written: bool
+    name: str, session: InferenceSession, stage: Stage, examples: Examples, tolerance: float
 ) -> float:
     """Compares ONNX Runtime with PyTorch, at batch sizes other than the traced one. Returns the error."""
-    session, worst = open_session(graph, as_written), 0.0
-    for rows in (1, 2):
-        inputs = {key: value.numpy() for key, value in stage.example(rows).items()}
-        found: dict[str, np.ndarray] = dict(
-            zip(stage.outputs, session.run(stage.outputs, inputs), strict=True)
-        )
-        worst = max(worst, relative_error(found, run_stage(reference, inputs), stage.unordered))
+    worst = 0.0
+    for rows, expected in examples.outputs.items():
+        found = dict(zip(stage.outputs, session.run(stage.outputs, examples.inputs(rows)), strict=True))
+        worst = max(worst, relative_error(found, expected, stage.unordered))
     if worst > tolerance:
         raise EdgeError(
             f"the {name} graph differs from PyTorch by {worst:.2%}, over the {tolerance:.2%} allowed"

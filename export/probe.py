@@ -1,9 +1,7 @@
 """Makes a variant's probe: inputs for each stage, the outputs that PyTorch gives, and the error allowed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from edge.models.base import Stage
-from edge.models.lowering import run_stage
-from edge.runtime.probe import FEW, Probe, pack_probes, relative_error
+from edge.models.lowering import example_arrays, run_stage
+from edge.runtime.backends.probe import FEW, Arrays, Probe, pack_probes, relative_error
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.08}
 _MAX_TOLERANCE = 0.7
@@ -30,11 +28,31 @@ class StageProbe(Probe):
     tolerance: float
 
 
-def probe_stage(stage: Stage, reference: Stage, dtype: torch.dtype, unquantized: Stage | None) -> StageProbe:
-    """Runs `reference` on the examples of `stage`. If it is quantized, `unquantized` is its float form."""
+class Examples:
+    """A stage's inputs for one row and for two, and what its PyTorch `reference` makes of them."""
+
+    ROWS = 1, 2
+
+    def __init__(self, stage: Stage, reference: Stage, earlier: Mapping[int, Arrays]) -> None:
+        """`earlier` has the outputs of the stage before, which a chaotic stage takes in place of noise."""
+        self._inputs = {rows: example_arrays(stage, rows) for rows in self.ROWS}
+        for rows, inputs in self._inputs.items() if stage.chaotic else ():
+            inputs |= {
+                name: x.astype(inputs[name].dtype) for name, x in earlier[rows].items() if name in inputs
+            }
+        self.outputs = {rows: run_stage(reference, inputs) for rows, inputs in self._inputs.items()}
+
+    def inputs(self, rows: int) -> dict[str, np.ndarray]:
+        return self._inputs[rows]
+
+
+def probe_stage(
+    stage: Stage, examples: Examples, reference: Stage, dtype: torch.dtype, unquantized: Stage | None
+) -> StageProbe:
+    """If the stage is quantized, `unquantized` is its float form."""
     weights = sum(tensor.numel() for tensor in reference.module.state_dict().values())
     rows = 1 if dtype == torch.float32 and weights > _LARGE_STAGE_WEIGHTS else 2
-    inputs = _shortest_example(stage, rows)
+    inputs = _shortest_example(stage, examples, rows)
     with ChoiceMargins(rows) as choices:
         outputs = run_stage(reference, inputs)
     tolerance = _TOLERANCE[dtype]
@@ -82,31 +100,15 @@ class ChoiceMargins(TorchFunctionMode):
         self.margins = np.minimum(self.margins, gaps.reshape(groups, -1).amin(1).cpu().numpy())
 
 
-def _shortest_example(stage: Stage, rows: int) -> dict[str, np.ndarray]:
-    """An example of several rows has longer open axes, so it is cut to the lengths that one row has."""
-    one, inputs = stage.example(1), {}
-    for name, value in stage.example(rows).items():
-        if name in stage.open:
-            axis = 1 + stage.open[name][0]
-            value = value.narrow(axis, 0, one[name].shape[axis])
-        inputs[name] = value.contiguous().numpy()
-    return inputs
+def _shortest_example(stage: Stage, examples: Examples, rows: int) -> dict[str, np.ndarray]:
+    """An example of several rows has longer dynamic axes, so it is cut to the lengths that one row has."""
+    shortest = {}
+    for name, value in examples.inputs(rows).items():
+        shapes = examples.inputs(1)[name].shape[1:] if name in stage.dynamic_axes else ()
+        shortest[name] = np.ascontiguousarray(value[(slice(None), *map(slice, shapes))])
+    return shortest
 
 
 def _halved(value: np.ndarray) -> np.ndarray:
     fits = value.dtype == np.float32 and np.abs(value).max() < np.finfo(np.float16).max
     return value.astype(np.float16) if fits else value
-
-
-def chain_examples(stages: Mapping[str, Stage], references: Mapping[str, Stage]) -> dict[str, Stage]:
-    """Each stage's examples take what the one before gives. On noise, a language model is chaotic."""
-    chained = dict(stages)
-
-    def example(before: str, name: str, rows: int) -> dict[str, torch.Tensor]:
-        inputs = {key: value.numpy() for key, value in chained[before].example(rows).items()}
-        given, made_up = run_stage(references[before], inputs), stages[name].example(rows)
-        return {key: torch.tensor(given[key]).to(x) if key in given else x for key, x in made_up.items()}
-
-    for before, name in pairwise(stages):
-        chained[name] = replace(stages[name], example=cache(partial(example, before, name)))
-    return chained

@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from edge.calibration.dense import Dense, dense_layers
 from edge.calibration.fuse import fuse
+from edge.calibration.int8 import TARGETS
+from edge.calibration.schemes import Convolutions
 from edge.calibration.watch import Seen, watch
 from edge.models.base import Model
 from edge.models.checkpoint import Checkpoint
@@ -30,12 +32,12 @@ def count_arithmetic(model: Model) -> tuple[dict[str, int], int]:
     total = 0
     for name, stage in model.stages().items():
         with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), ExitStack() as hooks:
-            for layer, dense in dense_layers(stage.module).items() if stage.dense else ():
+            for layer, dense in dense_layers(stage.module).items() if stage.scheme else ():
                 hooks.enter_context(dense.register_forward_hook(partial(count_dense, f"{name}/{layer}")))
             stage.module(*stage.example(1).values())
         total += counter.get_total_flops() // 2
     for name, stage in model.stages().items():
-        if stage.int8:
+        if isinstance(stage.scheme, Convolutions):
             graph = fuse(stage.module)
 
             def count(layer: str, seen: Seen, name: str = name, graph: torch.nn.Module = graph) -> None:
@@ -61,7 +63,10 @@ def render_report(
         if quant_config
         else {}
     )
-    floats = {name: decided[name].float_layers if quant_config else layers for name in manifest.variants}
+    floats = {
+        name: layers.keys() - decided[name].quantized_layers if quant_config else layers
+        for name in manifest.variants
+    }
     shares = {
         target: sum(n for layer, n in layers.items() if layer not in kept) / total
         for target, kept in floats.items()
@@ -79,6 +84,7 @@ def render_report(
         source=checkpoint.training.get("source"),
         task=checkpoint.model.task_spec,
         stages=checkpoint.model.stages(),
+        hardware={name: TARGETS[target_of(manifest, name)] for name in manifest.variants},
         checked_now=checked_now,
         layers=layers,
         total=total,

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from edge.runtime.errors import EdgeError, InputError
 
 if TYPE_CHECKING:
-    from edge.runtime.loading import load
+    from edge.runtime.loader import load
     from edge.runtime.media import read_video
     from edge.runtime.media.images import read_image
+    from edge.runtime.tasks.question import Question
 
-__all__ = ["EdgeError", "InputError", "load", "read_image", "read_video"]
+__all__ = ["EdgeError", "InputError", "Question", "load", "read_image", "read_video"]
 
-_LAZY = {"load": "loading", "read_image": "media.images", "read_video": "media"}
+_LAZY = {"Question": "tasks.question", "load": "loader", "read_image": "media.images", "read_video": "media"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,7 @@
 """The errors that users see. Each message is one line: the cause and, where there is one, the remedy."""
 
+NOT_FINITE = "the model's output is not finite"
+
 
 class EdgeError(Exception):
     """A job cannot be done."""

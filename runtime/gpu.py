@@ -177,13 +177,14 @@ class Gpu:
         else:
             call("cuMemcpyHtoDAsync", target.pointer, source.ctypes.data, source.nbytes, self.stream)
 
-    def copy_slots(self, cache: DeviceArray, source: DeviceArray, step: int) -> None:
-        """Writes `(rows, heads, n, width)` to the `step`th `n` slots of `(rows, heads, slots, width)`."""
-        copy, lines = driver().CUDA_MEMCPY2D(), math.prod(source.shape[:2])
-        width, pitch = source.nbytes // lines, cache.nbytes // math.prod(cache.shape[:2])
+    def copy_lines(
+        self, target: int, source: int, width: int, lines: int, target_pitch: int, source_pitch: int
+    ) -> None:
+        """Copies `lines` of `width` bytes within the device. The pitches are from each line to the next."""
+        copy = driver().CUDA_MEMCPY2D()
         copy.srcMemoryType = copy.dstMemoryType = driver().CUmemorytype.CU_MEMORYTYPE_DEVICE
-        copy.srcDevice, copy.srcPitch = source.pointer, width
-        copy.dstDevice, copy.dstPitch, copy.dstXInBytes = cache.pointer, pitch, step * width
+        copy.srcDevice, copy.srcPitch = source, source_pitch
+        copy.dstDevice, copy.dstPitch = target, target_pitch
         copy.WidthInBytes, copy.Height = width, lines
         call("cuMemcpy2DAsync", copy, self.stream)
 

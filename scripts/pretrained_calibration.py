@@ -12,9 +12,9 @@ from pathlib import Path
 from edge.calibration.int8 import TARGETS
 from edge.cli.options import parse_changes
 from edge.models.hardware import torch_device
-from edge.models.prompted import PromptedModel
 from edge.models.quantization.calibrate import Budget, calibrate
 from edge.models.sources import default_checkpoint, ship_quant_config
+from edge.models.vlm import VisionLanguageModel
 from edge.runtime.machine import keep_freed_memory
 from edge.tasks import task_named
 
@@ -24,7 +24,7 @@ def main(name: str, inputs: str, *changes: str) -> None:
     logging.getLogger("edge").setLevel(logging.INFO)
     keep_freed_memory()
     model = default_checkpoint(name, parse_changes(list(changes))).model.to(torch_device(0))
-    assert isinstance(model, PromptedModel)
+    assert isinstance(model, VisionLanguageModel)
     examples = task_named(model.task).read_unlabelled(Path(inputs), model.settings.media)
     ship_quant_config(model, calibrate(model, examples, None, Budget(targets=tuple(TARGETS))))
 

@@ -189,7 +189,7 @@ def open_on(request, path):
 
 
 def skip_unless_tensorrt_runs(kind):
-    from edge.runtime.engine_builder import is_rtx, tensorrt
+    from edge.runtime.backends.engine_builder import is_rtx, tensorrt
 
     try:
         version = tuple(map(int, tensorrt().__version__.split(".")[:2]))

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from edge.cluster import job, results, work
 from edge.cluster.ledger import Ledger
-from edge.runtime.requests import records_of
+from edge.runtime.tasks.requests import records_of
 from tests.conftest import COLOURS
 
 ASK = ["-q", "What colour is it?"]

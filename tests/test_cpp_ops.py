@@ -164,7 +164,7 @@ def test_the_cut_graph_with_the_kernels_between_gives_the_same(exported, emulate
 def test_tensorrt_builds_the_functions_and_the_pieces(exported, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     from edge.models.lowering import describe
-    from edge.runtime.engine_builder import Limits, build_engine
+    from edge.runtime.backends.engine_builder import Limits, build_engine
 
     _, model, steps, graphs = exported
     jobs = [(graphs[step.file], step) for step in steps if isinstance(step, GraphSpec)]

@@ -20,8 +20,8 @@ from edge.export.rules import violations
 from edge.models.checkpoint import load_checkpoint
 from edge.models.lowering import lower_stages, run_stage
 from edge.runtime.backends.cpu import open_session
+from edge.runtime.backends.probe import relative_error
 from edge.runtime.media.images import model_pixels
-from edge.runtime.probe import relative_error
 from tests.conftest import HAS_GPU, TINY
 
 
@@ -175,7 +175,7 @@ def test_random_weights_need_no_network_and_say_so(export, tmp_path, caplog, mon
     tiny = ("--random-weights", "--set", "backbone=test_resnet", *TINY, "--set", "top_regions=0")
     assert export("--int8", "--target", "cpu", source=tiny).status == 0
     assert json.loads((tmp_path / "out/manifest.json").read_text())["random_weights"]
-    from edge.runtime.loading import log
+    from edge.runtime.loader import log
 
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     edge.load(tmp_path / "out").close()

@@ -10,7 +10,7 @@ import edge
 from edge.runtime import engines, read_image
 from edge.runtime.backends import graphs
 from edge.runtime.bundle import Bundle
-from edge.runtime.engine_builder import Limits
+from edge.runtime.backends.engine_builder import Limits
 from edge.runtime.gpu import Gpu
 from tests.conftest import COLOURS
 

@@ -16,9 +16,9 @@ import edge
 from edge.export.probe import probe_stage
 from edge.models.base import Stage
 from edge.runtime.backends.buffers import StageBuffers
+from edge.runtime.backends.probe import Probe, read_probes, relative_error
 from edge.runtime.bundle import Bundle
 from edge.runtime.gpu import Gpu
-from edge.runtime.probe import Probe, read_probes, relative_error
 from tests.conftest import COLOURS
 
 COLOUR = "What colour is it?"

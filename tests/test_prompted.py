@@ -17,8 +17,8 @@ from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages, target_of
 from edge.models.reference import reference_pipeline
 from edge.runtime.bundle import Bundle
-from edge.runtime.caption import Caption
-from edge.runtime.prompts import FIRST_PICTURE, PADDING
+from edge.runtime.processors.base import FIRST_PICTURE, PADDING
+from edge.runtime.tasks.caption import Caption
 from tests.conftest import HAS_GPU, export, open_on, picture
 from tests.transformers_models import QUESTIONS
 from tests.videos import write_video

@@ -16,8 +16,8 @@ import edge
 from edge.models.backbone import Backbone
 from edge.models.base import synthetic_images
 from edge.models.detector import REGIONS, Detector, survivors
+from edge.runtime.backends.probe import relative_error
 from edge.runtime.media import RegionFeatures
-from edge.runtime.probe import relative_error
 from tests.conftest import COLOURS, HAS_GPU, edge_main, export
 
 

@@ -16,10 +16,10 @@ import pytest
 
 import edge
 from edge.cli.output import print_timed
-from edge.runtime.caption import Caption
 from edge.runtime.media import Clips
 from edge.runtime.media.video import live
 from edge.runtime.media.video.ahead import window_batches
+from edge.runtime.tasks.caption import Caption
 from tests.conftest import CAPTIONS, COLOURS, picture
 from tests.videos import Camera, numbered, numbers_in, write_video
 

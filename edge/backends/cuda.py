@@ -44,7 +44,7 @@ class CompiledStage:
         compile: Callable[[nn.Module], Any] = _inductor,
     ) -> None:
         self._batch_size, self._switches = batch_size, list(kernel_modules(module).values())
-        self._open_axes = [spec.open and 1 + spec.open[0] for spec in inputs]
+        self._dynamic_axes = [spec.dynamic_axes for spec in inputs]
         self._compiled = compile(module)
 
     @torch.no_grad()
@@ -54,10 +54,11 @@ class CompiledStage:
         for tensor in inputs:
             if len(tensor) not in (1, self._batch_size):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        for tensor, axis in zip(inputs, self._open_axes, strict=False):
-            if axis:
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        for target, result in zip(outputs, as_tuple(self._compiled(*inputs)), strict=True):
+        for tensor, axes in zip(inputs, self._dynamic_axes, strict=False):
+            for axis in axes:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1 + axis)
+        # A bundle of format 2 has no buffer for a step's last output.
+        for target, result in zip(outputs, as_tuple(self._compiled(*inputs)), strict=False):
             target.copy_(result)
 
 
@@ -84,9 +85,9 @@ class CudaBackend(GraphBackend):
         self._capture_stream = torch.cuda.Stream(self._device)
         with torch.cuda.stream(self._stream):
             target, model = target_of(bundle.manifest, self.variant), checkpoint.model
-            for plan in self._plans(checkpoint):
-                for name, stage in lower_stages(model, target, plan).items():
-                    if stage.quantizable or not self._compiled[name]:
+            for config in self._plans(checkpoint):
+                for name, stage in lower_stages(model, target, config).items():
+                    if stage.scheme or not self._compiled[name]:
                         module = use_dense_kernels(fuse_blocks(use_kernels(stage.module))).to(self._device)
                         inputs = self.stages[name].inputs.values()
                         self._compiled[name].append(CompiledStage(module, batch_size, inputs, self.compile))
@@ -97,7 +98,8 @@ class CudaBackend(GraphBackend):
         if checkpoint.quant_config and self.gpu.capability < (8, 0):
             raise EdgeError(f"the INT8 kernels need compute capability 8.0, which the {self.gpu.name} lacks")
         config = checkpoint.quant_config
-        return [config, None] if config and checkpoint.model.prompt else [config]
+        schemes = [stage.scheme for stage in checkpoint.model.stages().values() if stage.scheme]
+        return [config] if not config or all(scheme.beats_fp16 for scheme in schemes) else [config, None]
 
     def _capture(self, stage: str, inputs: Buffers, outputs: Buffers, kernels: bool) -> Iterator[Graph]:
         log.info("preparing %s for a batch of %d", stage, len(next(iter(inputs.values()))))

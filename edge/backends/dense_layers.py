@@ -22,7 +22,7 @@ class KernelProduct(nn.Module):
         self.register_buffer("weight", layer.weight)
         self.register_buffer("weight_scale", layer.weight_scale)
         self.register_buffer("scale", torch.ones_like(layer.scale) if layer.weights_only else layer.scale)
-        self.register_buffer("nothing", torch.zeros_like(layer.bias))
+        self.register_buffer("nothing", torch.zeros(layer.outputs))
 
     def forward(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         bias = self.nothing if bias is None else bias

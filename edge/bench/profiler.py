@@ -18,13 +18,14 @@ import nvtx
 
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.errors import EdgeError
+from edge.runtime.feeds.prefetch import prefetch
 from edge.runtime.folders import write_file
-from edge.runtime.pipeline import Pipeline, batches
+from edge.runtime.tasks.pipeline import Pipeline
 from edge.runtime.tracing import Span, recording
 
 log = logging.getLogger(__name__)
 
-Requests = Sequence[tuple[Any, Sequence[str]]]
+Requests = Sequence[tuple[Any, Sequence[Any]]]
 CAPTURE = "edge-profile"
 _WARM_UP = 2
 
@@ -42,9 +43,9 @@ def profile(pipeline: Pipeline[Any], requests: Requests, seconds: float, trace: 
         rates = {"together": size * _calls_a_second(whole, seconds)}
     write_file(trace, json.dumps(_trace_events(list(spans))).encode())
 
-    with closing(batches(pipeline.feed, cycle(usable), size)) as decoded:
+    with closing(prefetch(pipeline.feed, cycle(usable), size)) as decoded:
         rates["decoding"] = size * _calls_a_second(_warmed(decoded.__next__), seconds / 2)
-    batch, questions = next(batches(pipeline.feed, islice(cycle(usable), size), size))
+    batch, questions = next(prefetch(pipeline.feed, islice(cycle(usable), size), size))
     model = _warmed(lambda: pipeline.run_batch(batch, questions))
     rates["model"] = size * _calls_a_second(model, seconds / 2)
     with recording(backend.gpu.synchronize if isinstance(backend, GraphBackend) else None) as spans:

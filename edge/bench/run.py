@@ -26,13 +26,13 @@ from edge.bench.systems import Steps, bare_engine_steps, pipeline_steps
 from edge.bench.workload import Workload, load_workload
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.bundle import TOKENIZER, Bundle
-from edge.runtime.engine_builder import tensorrt
+from edge.runtime.backends.engine_builder import tensorrt
 from edge.runtime.errors import EdgeError, one_line
-from edge.runtime.loading import load
+from edge.runtime.loader import load
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Clips, Images
-from edge.runtime.pipeline import Pipeline
-from edge.runtime.prompted import PromptedPipeline
+from edge.runtime.tasks.chat import ChatPipeline
+from edge.runtime.tasks.pipeline import Pipeline
 from edge.tasks import task_named
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def run_bench(
         isinstance(media, Clips) and bundle.manifest.task == "caption"
     )
     known += ("torch-nvjpeg",) * (isinstance(media, Images) and backend.variant == "gpu")
-    if bundle.manifest.prompt:
+    if bundle.manifest.processor:
         known = ("transformers", "transformers-compile", *PEERS[backend.variant][2:])
     if unknown := set(peers or ()) - {*known, "none"}:
         raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
@@ -85,7 +85,7 @@ def run_bench(
         field = _Peers(theirs, backend.variant, Path(scratch, "float"))
         for batch in batch_sizes or sorted({1, backend.batch_size}):
             with ExitStack() as stack:
-                open_pipeline = partial(_open, stack, {**options, "batch_size": batch})
+                open_pipeline = partial(_open, stack, {**options, "batch_size": batch, "prefix_cache": 0})
                 ours = open_pipeline(path, backend=backend.name)
                 work = replace(everything, pixels=everything.pixels[np.arange(batch) % everything.batch])
                 systems = {"edge": _warmed(pipeline_steps(ours, work))}
@@ -151,7 +151,7 @@ class _Peers:
             return bare_engine_steps(
                 open_pipeline(self._float_bundle, backend="tensorrt", kernels=False), work
             )
-        if isinstance(ours, PromptedPipeline):
+        if isinstance(ours, ChatPipeline):
             from edge.bench.transformers_peer import transformers_steps
 
             return transformers_steps(name != "transformers", self._checkpoint.model, ours, work)

@@ -1,6 +1,8 @@
 """What is timed. A system turns a workload into steps, each of which works through one batch."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,11 @@ import numpy as np
 from edge.bench.workload import Workload
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.feeds.host import Batch
-from edge.runtime.pipeline import Pipeline, UnaskedPipeline
-from edge.runtime.prompted import PromptedPipeline
-from edge.runtime.vqa import VqaPipeline
+from edge.runtime.generation.generator import Search
+from edge.runtime.processors.base import Prompt, Visual
+from edge.runtime.tasks.chat import ChatPipeline
+from edge.runtime.tasks.pipeline import Pipeline
+from edge.runtime.tasks.vqa import VqaPipeline
 
 Steps = dict[str, Callable[[], object]]
 """By scope: `model` has its tensors on the device already, and `end-to-end` goes from files to text."""
@@ -20,15 +24,15 @@ def question_ids(pipeline: VqaPipeline, questions: list[str]) -> list[list[int]]
     return [pipeline.question_ids(question) for question in questions]
 
 
-def prompts_of(pipeline: PromptedPipeline, batch: Batch, questions: list[str]) -> list[list[int]]:
-    return [pipeline.prompt_tokens(text, batch.seconds.get(row)) for row, text in enumerate(questions)]
+def prompts_of(pipeline: ChatPipeline, batch: Batch, questions: list[str]) -> list[Prompt]:
+    visuals = [Visual(batch.pixels, row, batch.seconds.get(row)) for row in range(len(questions))]
+    return [pipeline.prompt_for(*pair)[0] for pair in zip(visuals, questions, strict=True)]
 
 
-def fixed_length(pipeline: PromptedPipeline) -> int:
+def fixed_length(pipeline: ChatPipeline) -> int:
     """How many tokens every system writes in the `model` scope."""
-    return min(
-        20 if pipeline.prompt.instruction else 3, pipeline.backend.stages["step"].inputs["tokens"].shape[1]
-    )
+    spec = pipeline.processor.spec
+    return min(20 if spec.instruction else 3, spec.max_tokens)
 
 
 def pipeline_steps(pipeline: Pipeline[Any], work: Workload) -> Steps:
@@ -56,12 +60,20 @@ def _model_step(pipeline: Pipeline[Any], work: Workload) -> Callable[[], object]
     backend = pipeline.backend
     (spec,) = backend.stages["encode"].inputs.values()
     pixels = backend.upload(work.pixels.astype(spec.dtype))
-    if isinstance(pipeline, UnaskedPipeline):
-        return lambda: pipeline.infer(pixels)
-    if isinstance(pipeline, PromptedPipeline):
-        prompts = [[tokens] for tokens in prompts_of(pipeline, work.first, work.questions)]
-        return lambda: pipeline.write(pipeline.encode(pixels), prompts, fixed_length(pipeline))
-    assert isinstance(pipeline, VqaPipeline)
+    if isinstance(pipeline, ChatPipeline):
+        return partial(_write_fixed_length, pipeline, replace(work.first, pixels=pixels), work.questions)
+    if not isinstance(pipeline, VqaPipeline):
+        return partial(pipeline.run_batch, Batch(pixels, {}), [""] * work.batch)
     pieces = pipeline.split(question_ids(pipeline, work.questions))
     owner, *tokens = map(backend.upload, (np.arange(work.batch, dtype=np.int32), *pieces))
     return lambda: pipeline.choose(pipeline.run_encoder(pixels)["regions"], tokens, owner)
+
+
+def _write_fixed_length(pipeline: ChatPipeline, batch: Batch, questions: list[str]) -> None:
+    search = Search(lambda best: best.tokens, fixed_length=True)
+    prompts = prompts_of(pipeline, batch, questions)
+    futures = [pipeline.generator.submit(prompt, search, fixed_length(pipeline)) for prompt in prompts]
+    while pipeline.advance():
+        pass
+    for future in futures:
+        future.result()

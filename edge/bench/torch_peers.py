@@ -1,8 +1,9 @@
 """The same float checkpoint, run as well as PyTorch can. All but one peer decode with our reader."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,15 +16,14 @@ from torchvision import io
 from edge.bench.systems import Steps, pipeline_steps
 from edge.bench.torch_vqa import vqa_steps
 from edge.bench.workload import Workload
-from edge.models.base import Model, VqaModel, as_tuple
-from edge.models.lowering import describe
-from edge.runtime.backends.contract import Backend
-from edge.runtime.bundle import TensorSpec
+from edge.models.base import Model, Stage, VqaModel, as_tuple
+from edge.models.reference import ReferenceBackend
+from edge.runtime.backends.contract import Backend, Binding, Index
 from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.machine import keep_freed_memory, usable_cores
 from edge.runtime.media import Media
-from edge.runtime.pipeline import Pipeline, UnaskedPipeline
-from edge.runtime.vqa import VqaPipeline
+from edge.runtime.tasks.pipeline import Pipeline
+from edge.runtime.tasks.vqa import VqaPipeline
 
 
 def torch_steps(name: str, checkpoint_model: Model, ours: Pipeline[Any], work: Workload) -> Steps:
@@ -37,25 +37,26 @@ def torch_steps(name: str, checkpoint_model: Model, ours: Pipeline[Any], work: W
     feed = TorchvisionFeed(ours.feed.media, device) if name == "torch-nvjpeg" else _Borrowed(ours.feed)
     if isinstance(model, VqaModel) and isinstance(ours, VqaPipeline):
         return vqa_steps(model, compiled, ours, feed, work)
-    backend = _TorchBackend(model, compiled, ours.backend)
+    backend = _TorchBackend(model, checkpoint_model.stages(), compiled, ours.backend)
     pipeline = type(ours)(backend, feed, ours.tokenizer, ours.labels)
     steps = pipeline_steps(pipeline, work)
     if name != "torch-dataloader":
         return steps
-    assert isinstance(pipeline, UnaskedPipeline)
     files = _Files([file for file, _ in work.requests], ours.feed.media)
     order = chain.from_iterable(repeat(range(len(files.paths))))
     loader = iter(DataLoader(files, work.batch, sampler=order, num_workers=usable_cores(), pin_memory=on_gpu))
-    return {"end-to-end": lambda: pipeline.infer(next(loader))}
+    return {"end-to-end": lambda: pipeline.run_batch(Batch(next(loader), {}), [""] * work.batch)}
 
 
 class _TorchBackend(Backend):
     """The stages' own modules under our search, so that the peer too keeps its tokens on the device."""
 
-    def __init__(self, model: Model, compiled: bool, ours: Backend) -> None:
+    def __init__(self, model: Model, stages: Mapping[str, Stage], compiled: bool, ours: Backend) -> None:
+        """`stages` are those of the FP32 model, and only describe the tensors."""
         self.batch_size, self.device = ours.batch_size, ours.device
         self._like, self._stages = next(model.parameters()), model.stages()
-        self.stages = {name: describe(stage) for name, stage in self._stages.items()}
+        self.static_shapes = compiled or self.device is not None
+        self.stages = ReferenceBackend(stages, self.batch_size).stages
         self._graphed = compiled and self.device is not None
         mode = "reduce-overhead" if self._graphed else None
         self._calls = {
@@ -83,8 +84,13 @@ class _TorchBackend(Backend):
     def close(self) -> None:
         self._calls.clear()
 
-    def _zeros(self, rows: int, spec: TensorSpec) -> Tensor:
-        return torch.zeros(rows, *spec.shape, dtype=getattr(torch, spec.dtype), device=self._like.device)
+    def bind(self, stage: str, rows: int, lengths: Mapping[str, int], shared_rows: int = 0) -> Binding:
+        exact, zeros = self._stages[stage].exact, super().bind(stage, rows, lengths, shared_rows).inputs
+        inputs = {name: self._cast(array, name in exact) for name, array in zeros.items()}
+        return Binding(inputs, partial(self.run, stage, inputs))
+
+    def copy(self, targets: Sequence[Tensor], to: Index, sources: Sequence[Any], of: Index = ()) -> None:
+        super().copy(targets, to, [torch.as_tensor(source) for source in sources], of)
 
     def _cast(self, value: Any, exact: bool) -> Tensor:
         tensor = torch.as_tensor(value, device=self._like.device)

@@ -10,9 +10,9 @@ from edge.bench.systems import Steps, question_ids
 from edge.bench.workload import Workload
 from edge.models.base import VqaModel
 from edge.runtime.feeds.host import HostFeed
-from edge.runtime.pipeline import batches
+from edge.runtime.feeds.prefetch import prefetch
+from edge.runtime.tasks.vqa import VqaPipeline
 from edge.runtime.text import pad
-from edge.runtime.vqa import VqaPipeline
 
 
 class _Unrolled(nn.Module):
@@ -53,7 +53,7 @@ def vqa_steps(model: VqaModel, compiled: bool, ours: VqaPipeline, feed: HostFeed
         return network(image.to(dtype) if image.is_floating_point() else image, tokens).tolist()
 
     def answer(requests: Iterator[tuple[str, str]]) -> Iterator[str]:
-        for batch, questions in batches(feed, requests, work.batch):
+        for batch, questions in prefetch(feed, requests, work.batch):
             indices = choose(torch.as_tensor(batch.pixels, device=device), tokens_of(questions))
             yield from (ours.labels[index] for index in indices)
 

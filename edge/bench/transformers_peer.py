@@ -8,16 +8,18 @@ import transformers
 
 from edge.bench.systems import Steps, fixed_length, prompts_of
 from edge.bench.workload import Workload
-from edge.models.hub import their_keys
-from edge.models.prompted import PromptedModel
+from edge.models.saved_model import their_keys
+from edge.models.vlm import VisionLanguageModel
 from edge.runtime.feeds.host import Batch
+from edge.runtime.feeds.prefetch import prefetch
 from edge.runtime.machine import keep_freed_memory
-from edge.runtime.pipeline import batches
-from edge.runtime.prompted import PromptedPipeline
-from edge.runtime.prompts import FIRST_PICTURE
+from edge.runtime.processors.base import FIRST_PICTURE, Prompt
+from edge.runtime.tasks.chat import ChatPipeline
 
 
-def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipeline, work: Workload) -> Steps:
+def transformers_steps(
+    compiled: bool, model: VisionLanguageModel, ours: ChatPipeline, work: Workload
+) -> Steps:
     """FP16 on a GPU and FP32 on a CPU. It gets our pixels and tokens, which spares it its processor."""
     on_gpu = ours.backend.device is not None
     device = torch.device("cuda", ours.backend.device or 0) if on_gpu else torch.device("cpu")
@@ -30,18 +32,13 @@ def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipel
         # With this cache, `generate` compiles its step on a GPU. BLIP's decoder takes no such cache.
         options |= {} if blip else {"cache_implementation": "static"}
     keep_freed_memory()
-    normalize = model.vision_encoder.normalize.to(device)
+    normalize = model.vision_transformer.normalize.to(device)
 
     def tensors(batch: Batch, questions: list[str]) -> dict[str, torch.Tensor]:
         pixels = torch.as_tensor(
             batch.pixels if blip or batch.seconds else batch.pixels[:, :1], device=device
         )
-        rows = prompts_of(ours, batch, questions)
-        if not blip:
-            picture = peer.config.image_token_id
-            rows = [
-                [*(picture if t <= FIRST_PICTURE else t for t in row), model.decoder.start] for row in rows
-            ]
+        rows = [_token_ids(prompt, peer.config) for prompt in prompts_of(ours, batch, questions)]
         side = "right" if blip else "left"
         ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -1, side).to(device)
         values = normalize(pixels).unflatten(0, pixels.shape[:-3]).to(peer.dtype)
@@ -53,7 +50,7 @@ def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipel
         return written[:, 1 if blip else inputs["input_ids"].shape[1] :].tolist()
 
     def answer(requests: Iterator[tuple[str, str]]) -> Iterator[str]:
-        for batch, questions in batches(ours.feed, requests, work.batch):
+        for batch, questions in prefetch(ours.feed, requests, work.batch):
             yield from ours.tokenizer.decode_batch(
                 generate(tensors(batch, questions), 0, model.settings.max_tokens)
             )
@@ -62,8 +59,14 @@ def transformers_steps(compiled: bool, model: PromptedModel, ours: PromptedPipel
     return {"model": lambda: generate(ready, length, length), "end-to-end": work.end_to_end(answer)}
 
 
+def _token_ids(prompt: Prompt, config: Any) -> list[int]:
+    tokens = [token for segment in prompt.segments for token in segment.tokens]
+    tokens += [] if prompt.last_token is None else [prompt.last_token]
+    return [config.image_token_id if token <= FIRST_PICTURE else token for token in tokens]
+
+
 @torch.no_grad()
-def as_transformers(model: PromptedModel) -> Any:
+def as_transformers(model: VisionLanguageModel) -> Any:
     """The same weights in transformers' own class, so that nothing is downloaded."""
     kind = getattr(transformers, model.architecture)
     peer = kind(kind.config_class(**model.their_config())).eval()

@@ -22,6 +22,6 @@ def build(
 ) -> None:
     """Build TensorRT engines ahead of the first load. Later loads keep to these limits."""
     from edge.runtime.bundle import Bundle
-    from edge.runtime.engines import build_engines
+    from edge.runtime.backends.engines import build_engines
 
     print(build_engines(Bundle(bundle), device, max_batch, workspace))

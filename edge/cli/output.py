@@ -4,10 +4,11 @@ import html
 import json
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
-from edge.runtime.caption import Caption
-from edge.runtime.records import as_record
+from edge.runtime.tasks.records import as_record
+from edge.runtime.tasks.results import Caption
 from edge.runtime.text import clock
 
 
@@ -20,6 +21,8 @@ def print_record(record: dict[str, Any], as_json: bool, alone: bool) -> None:
     else:
         cells = [record[key] for key in (*("input", "question") * (not alone), "output") if key in record]
         print("\t".join(map(printable, cells + _details(record))), flush=True)
+        if "unknown_words" in record:
+            _warn_of_unknown_words(tuple(record["unknown_words"]))
 
 
 def print_timed(name: str, captions: Iterable[Caption], form: str) -> bool:
@@ -45,9 +48,20 @@ def print_timed(name: str, captions: Iterable[Caption], form: str) -> bool:
     return whole
 
 
+@lru_cache(maxsize=1024)
+def _warn_of_unknown_words(words: tuple[str, ...]) -> None:
+    """Once, though a question may be asked of many inputs."""
+    print(printable(f"warning: the model does not know these words: {', '.join(words)}"), file=sys.stderr)
+
+
 def _details(record: dict[str, Any]) -> list[str]:
     share = [f"video {record['video_share']:.0%}"] if "video_share" in record else []
-    return [*share, *(f"{topic['words']} ({topic['share']:.0%})" for topic in record.get("topics", []))]
+    choices = [f"{text} ({probability:.0%})" for text, probability in record.get("choices", {}).items()]
+    return [
+        *choices,
+        *share,
+        *(f"{topic['words']} ({topic['share']:.0%})" for topic in record.get("topics", [])),
+    ]
 
 
 def printable(text: str) -> str:

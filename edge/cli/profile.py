@@ -60,7 +60,7 @@ def profile(
     result = profiler.under_nsys(context.obj[1:], trace) if nsys and not result_file else None
     if result is None:
         options = load_options(backend, feed, kernels, batch_size, device)
-        with runtime.load(bundle, **options) as pipeline:
+        with runtime.load(bundle, **options, prefix_cache=0) as pipeline:
             asked = [(request.source, request.questions) for request in islice(requests, _PROFILED_INPUTS)]
             result = profiler.profile(pipeline, asked, seconds, trace)
     if result_file:

@@ -12,42 +12,49 @@ from edge.datasets.files import inputs_in
 from edge.datasets.rows import Row, read_rows
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.loading import question_use, require_known_task
+from edge.runtime.generation.choices import forms_of
+from edge.runtime.loader import question_use, require_known_task
 from edge.runtime.media import Media, media_of
 from edge.runtime.media.sources import is_address, is_live, public_name
-from edge.runtime.pipeline import Pipeline
-from edge.runtime.requests import Request, records_of
+from edge.runtime.tasks.pipeline import Pipeline
+from edge.runtime.tasks.question import Question
+from edge.runtime.tasks.requests import Request, records_of
 from edge.tasks import task_named
 
 _ROWS_AT_ONCE = 1000
 
 
 def gather_requests(
-    bundle: Bundle, inputs: Sequence[str], asked: Sequence[str], manifest: Path | None
+    bundle: Bundle,
+    inputs: Sequence[str],
+    asked: Sequence[str],
+    manifest: Path | None,
+    choices: Sequence[str] = (),
 ) -> Iterator[Request]:
     """A lazy stream. Mistakes that concern the whole run are raised at once."""
     require_known_task(bundle)
     media, use = media_of(bundle.manifest.preprocessing), question_use(bundle.manifest)
     if asked and use == "refused":
         raise EdgeError(f"{bundle.manifest.model} takes no question")
+    if choices:
+        forms_of(choices, lambda spelling: [spelling])
     questions = None if use == "refused" else list(asked) or [""] * (use == "optional")
     if not inputs and not manifest:
         raise EdgeError(f"name some {media.noun}s, a folder or a --manifest")
     if inputs and questions == []:
         example = task_named(bundle.manifest.task).stock_questions[0]
         raise EdgeError(f'ask something, such as --question "{example}"')
-    requests: Iterator[Request] = chain.from_iterable(
-        _named(name, questions or [""], media) for name in inputs
-    )
+    for_each = [Question(text, tuple(choices)) for text in questions or [""]]
+    requests: Iterator[Request] = chain.from_iterable(_named(name, for_each, media) for name in inputs)
     if manifest:
-        requests = chain(requests, _manifest_requests(manifest, questions, media))
+        requests = chain(requests, _manifest_requests(manifest, questions, choices, media))
     first = next(requests, None)
     if first is None:
         raise EdgeError(f"there are no {media.noun}s in {', '.join(inputs) or manifest}")
     return chain([first], requests)
 
 
-def _named(name: str, questions: Sequence[str], media: Media) -> Iterator[Request]:
+def _named(name: str, questions: Sequence[Question], media: Media) -> Iterator[Request]:
     if is_address(name) or (name.startswith("/dev/") and is_live(name)):
         yield Request(public_name(name), InputError("not a file; a live source needs --every"), questions)
     elif os.path.isdir(name):  # noqa: PTH112
@@ -56,7 +63,9 @@ def _named(name: str, questions: Sequence[str], media: Media) -> Iterator[Reques
         yield Request(name, name, questions)
 
 
-def _manifest_requests(manifest: Path, questions: Sequence[str] | None, media: Media) -> Iterator[Request]:
+def _manifest_requests(
+    manifest: Path, questions: Sequence[str] | None, choices: Sequence[str], media: Media
+) -> Iterator[Request]:
     """Rows in a run that name the same input share one pass over it."""
     column, rest = media.column, read_rows(manifest, media)
     start = list(islice(rest, _ROWS_AT_ONCE))
@@ -64,10 +73,16 @@ def _manifest_requests(manifest: Path, questions: Sequence[str] | None, media: M
         if start and not any(needed in row.cells for row in start):
             raise EdgeError(f"{manifest} has no {needed} column")
 
+    def questions_in(row: Row) -> list[Question]:
+        texts = () if questions is None else row.texts("question") or questions
+        own_choices = _choices_in(row) or tuple(choices)
+        return [Question(text, own_choices) for text in texts or [""]]
+
     def request(rows: Sequence[Row]) -> Request:
         source = rows[0].path(column) or InputError(f"line {rows[0].line} names no {column}")
-        asked = (row.texts("question") or questions if questions is not None else None for row in rows)
-        return Request(rows[0].text(column), source, [text for texts in asked for text in texts or [""]])
+        return Request(
+            rows[0].text(column), source, [question for row in rows for question in questions_in(row)]
+        )
 
     run: list[Row] = []
     try:
@@ -81,6 +96,13 @@ def _manifest_requests(manifest: Path, questions: Sequence[str] | None, media: M
         raise
     if run:
         yield request(run)
+
+
+def _choices_in(row: Row) -> tuple[str, ...]:
+    """A JSON list, or a text such as `red|green`."""
+    if isinstance(row.cells.get("choices"), list):
+        return row.texts("choices")
+    return tuple(filter(None, map(str.strip, row.text("choices").split("|"))))
 
 
 def run_requests(pipeline: Pipeline[Any], requests: Iterator[Request], as_json: bool, alone: bool) -> bool:

@@ -30,6 +30,9 @@ def run(
     bundle: BundlePath,
     inputs: Inputs = None,
     question: Questions = None,
+    choice: Annotated[
+        list[str] | None, Option(help="Limit each answer to these, and give their probabilities. Repeatable.")
+    ] = None,
     manifest: Manifest = None,
     every: Annotated[
         float | None, Option(metavar="SECONDS", help="Timed captions of one file, camera or RTSP address.")
@@ -51,6 +54,7 @@ def run(
     """Run a model on images or videos."""
     from edge.cli.requests import gather_requests, run_requests
     from edge.runtime.bundle import Bundle
+    from edge.runtime.tasks.question import Question
 
     inputs, opened = inputs or [], Bundle(bundle)
     options = load_options(backend, feed, kernels, batch_size, device)
@@ -61,20 +65,22 @@ def run(
     if every is not None:
         from edge.cli.watch import watch
 
-        if len(inputs) != 1 or manifest or question or output:
-            raise EdgeError("--every takes one file, camera or address, and no question or --output")
+        if len(inputs) != 1 or manifest or question or choice or output:
+            raise EdgeError("--every takes one file, camera or address, and no question, choice or --output")
         plain = "vtt" if vtt else "text"
         whole = watch(opened, inputs[0], every, "json" if as_json else plain, options)
     elif output:
         from edge.cluster.job import save_results
 
-        requests = gather_requests(opened, inputs, question or [], manifest)
+        requests = gather_requests(opened, inputs, question or [], manifest, choice or ())
         with _exit_on(signal.SIGTERM), _exit_on(signal.SIGHUP):
             whole = save_results(opened, requests, output, ray, options)
     else:
-        requests = gather_requests(opened, inputs, question or [], manifest)
+        requests = gather_requests(opened, inputs, question or [], manifest, choice or ())
         alone = len(inputs) == len(question or [""]) == 1 and not manifest and not Path(inputs[0]).is_dir()
         with runtime.load(bundle, **options) as pipeline:
+            if choice:
+                pipeline.require_supported(Question("", choice))
             whole = run_requests(pipeline, requests, as_json, alone)
     if not whole:
         raise Exit(1)

@@ -9,7 +9,7 @@ from typing import Any
 from edge.cli.output import print_timed
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.loading import load, require_known_task
+from edge.runtime.loader import load, require_known_task
 from edge.runtime.media import Clips, media_of
 from edge.runtime.media.sources import is_live, public_name
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from edge.runtime.errors import InputError
-from edge.runtime.requests import Request
+from edge.runtime.tasks.question import Question
+from edge.runtime.tasks.requests import Request
 
 Record = dict[str, Any]
 NO_FILE = ""
@@ -24,9 +25,9 @@ def located(request: Request) -> Request:
         return request
 
 
-def result_id(request: Request, question: str) -> str:
+def result_id(request: Request, question: Question) -> str:
     """All that is asked. Results with one id replace each other."""
-    return _digest(request.name, str(request.source), question)
+    return _digest(request.name, str(request.source), question.text, *question.choices)
 
 
 def old_id(record: Record) -> str:

@@ -14,8 +14,8 @@ from edge.cluster.results import ResultFolder
 from edge.cluster.work import Work, tagged_records
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError
-from edge.runtime.loading import load
-from edge.runtime.requests import Request
+from edge.runtime.loader import load
+from edge.runtime.tasks.requests import Request
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from edge.cluster.work import Work
 from edge.runtime.bundle import MANIFEST, Bundle
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.folders import write_file
-from edge.runtime.requests import Request
+from edge.runtime.tasks.requests import Request
 
 _MARK, _REPLACED = ".edge-run", "replaced.log"
 

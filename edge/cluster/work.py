@@ -5,8 +5,8 @@ from itertools import islice, tee
 from typing import Any, NamedTuple
 
 from edge.cluster.identity import Record
-from edge.runtime.pipeline import Pipeline
-from edge.runtime.requests import Request, records_of
+from edge.runtime.tasks.pipeline import Pipeline
+from edge.runtime.tasks.requests import Request, records_of
 
 
 class Work(NamedTuple):

@@ -9,8 +9,8 @@ import ray
 
 from edge.cluster.work import Work, tagged_records
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.loading import load
-from edge.runtime.pipeline import Pipeline
+from edge.runtime.loader import load
+from edge.runtime.tasks.pipeline import Pipeline
 
 MAX_DEATHS = 3
 

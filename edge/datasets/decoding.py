@@ -9,9 +9,9 @@ import numpy as np
 
 from edge.datasets.examples import Example
 from edge.runtime.feeds.host import HostFeed
+from edge.runtime.feeds.prefetch import prefetch
 from edge.runtime.machine import usable_cores
 from edge.runtime.media import Media, PhotosOrClips, Timed
-from edge.runtime.pipeline import batches
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ Sample = tuple[np.ndarray, list[Example]]
 def decoded(groups: Iterable[tuple[Path, list[Example]]], media: Media) -> Iterator[Sample]:
     """In order. A source that is damaged is named and left out."""
     with closing(HostFeed(media)) as feed:
-        for batch, found in batches(feed, groups, 4 * usable_cores()):
+        for batch, found in prefetch(feed, groups, 4 * usable_cores()):
             for row, group in enumerate(found):
                 if row in batch.errors:
                     log.warning("skipping %s: %s", group[0].source, batch.errors[row])

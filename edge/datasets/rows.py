@@ -15,7 +15,7 @@ JSON_LINES = (".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 SUFFIXES = (*_TABLES, ".txt", *JSON_LINES)
-COLUMNS = {"image", "video", "question", "answer", "caption", "label", "videoid"}
+COLUMNS = {"image", "video", "question", "choices", "answer", "caption", "label", "videoid"}
 """The last is MSVD's."""
 _HEADER_WITHIN = 20
 _NO_DELIMITER = "\x1f"

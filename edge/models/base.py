@@ -1,5 +1,6 @@
 """What a model declares, so that training, export and the backends need not know its name."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,12 +11,11 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from edge.calibration.dense import Workload
+from edge.calibration.schemes import Convolutions, Scheme
 from edge.models.backbone import Backbone
-from edge.runtime.bundle import Preprocessing
+from edge.runtime.bundle import Preprocessing, ProcessorSpec
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Features, Media, media_of
-from edge.runtime.prompts import Prompt
 from edge.tasks import Task, task_named
 
 _SWITCHES = {
@@ -79,9 +79,19 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class ChatFormat:
+    """What a pretrained model's own files say about its chats."""
+
+    template: str = ""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    end_tokens: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
     labels: list[str]
+    chat: ChatFormat = field(default_factory=ChatFormat)
 
 
 @dataclass(frozen=True)
@@ -92,26 +102,30 @@ class Stage:
     example: Callable[[int], dict[str, Tensor]]
     """Synthetic inputs by name, in the order that the module takes them, for a number of rows."""
     outputs: tuple[str, ...]
-    int8: bool = False
-    """Whether its convolutions are quantized. Such a stage takes the pixels alone."""
+    int8: Scheme | bool = False
+    """How it is quantized, if it is. True is the scheme for convolutions, whose stage takes the pixels alone."""
     own_rows: tuple[str, ...] = ()
     """The inputs whose number of rows is independent of the others'."""
     exact: tuple[str, ...] = ()
     """The float inputs that stay in FP32 on a GPU."""
-    dense: Workload = ""
-    """If its `Dense` layers are quantized, what they do."""
     shared: str = ""
-    """One of `own_rows`, of which each row serves an equal group of the other inputs' rows."""
-    open: Mapping[str, tuple[int, str]] = field(default_factory=dict)
-    """By input or output, an axis of its rows whose length varies, and that length's name."""
+    """One of `own_rows`. With B rows of it and B * K of the other inputs, row i uses its row i // K."""
+    dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """By input or output, the axes of its rows whose lengths vary, with the names of those lengths."""
     lengths: Mapping[str, int] = field(default_factory=dict)
     """The most that each may be. The examples for different numbers of rows should differ in them."""
     unordered: tuple[str, ...] = ()
     """The outputs whose rows are sets of vectors, in an order that rounding may change."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """By input, the output that replaces it before the stage runs again."""
+    caches: Mapping[str, str] = field(default_factory=dict)
+    """By input, the output that is appended to it before the stage runs again."""
+    chaotic: bool = False
+    """Whether noise would magnify its rounding, so that it is checked on what the stage before gives."""
 
     @property
-    def quantizable(self) -> bool:
-        return self.int8 or bool(self.dense)
+    def scheme(self) -> Scheme | None:
+        return Convolutions() if self.int8 is True else self.int8 or None
 
 
 class Model(nn.Module, ABC):
@@ -122,8 +136,10 @@ class Model(nn.Module, ABC):
     defaults: ClassVar[Settings]
     changes_per_point: ClassVar[float | None] = None
     """In place of its task's."""
-    prompt: Prompt | None = None
-    """For a model that writes from one."""
+    trainable: ClassVar[bool] = True
+    """If not, it is used with the weights that were published for it."""
+    processor: ProcessorSpec | None = None
+    """For a model that writes from a prompt."""
 
     def __init__(self, settings: Any, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -169,6 +185,23 @@ class Model(nn.Module, ABC):
     def pretrained(cls, settings: Any) -> "Model | None":
         """The model with published weights, if it needs no training."""
         return None
+
+    @classmethod
+    def published(cls, changes: Mapping[str, str]) -> "tuple[Model, str]":
+        """Of a model that is not `trainable`: the one that `backbone` names, and where it came from."""
+        raise NotImplementedError
+
+    @classmethod
+    def seeded(cls, settings: Any) -> "Model":
+        """Of a model that is not `trainable`: one with random weights."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """The same for the same weights, however they were saved."""
+        digest = hashlib.sha256()
+        for weight in self.state_dict().values():
+            digest.update(weight.cpu().contiguous().numpy().data)
+        return digest.hexdigest()
 
     @abstractmethod
     def stages(self) -> dict[str, Stage]:

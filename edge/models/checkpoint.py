@@ -13,12 +13,13 @@ from torch import Tensor
 
 from edge.calibration.config import QuantConfig
 from edge.models import model_class
-from edge.models.base import Model, Vocabulary
+from edge.models.base import ChatFormat, Model, Vocabulary
+from edge.models.checkpoint_migrations import VERSION, migrate, migrate_names
 from edge.runtime.bundle import LABELS, TOKENIZER, TORCH, Bundle
 from edge.runtime.errors import EdgeError, one_line
-from edge.runtime.folders import require_replaceable, write_folder
+from edge.runtime.folders import replacing_folder, require_replaceable
 
-FORMAT, VERSION = "edge-checkpoint", 2
+FORMAT = "edge-checkpoint"
 DOCUMENT, WEIGHTS, CALIBRATION = "checkpoint.json", "weights.safetensors", "calibration.safetensors"
 POLICY = "policy.safetensors"
 
@@ -34,9 +35,10 @@ class Checkpoint:
     """The weights of a pruning policy for this backbone."""
 
     def save(self, folder: Path) -> None:
-        write_folder(folder, self.files(whole=False), check_destination(folder))
+        with replacing_folder(folder, check_destination(folder)) as draft:
+            self.write(draft.path, whole=False)
 
-    def files(self, whole: bool) -> dict[str, bytes]:
+    def write(self, path_for: Callable[[str], Path], whole: bool) -> None:
         """Unless `whole`, what a backbone shares with the hub revision that it is pinned to is left out."""
         model = self.model
         weights = model.state_dict()
@@ -49,22 +51,24 @@ class Checkpoint:
             "format_version": VERSION,
             "model": model.name,
             "settings": asdict(model.settings),
+            "chat": asdict(model.vocabulary.chat),
             "training": self.training,
             "random_weights": self.random_weights,
             "calibration": calibration,
             "policy": bool(self.policy),
         }
-        return {
-            DOCUMENT: json.dumps(document, separators=(",", ":")).encode(),
-            WEIGHTS: safetensors.torch.save({key: _compact(value) for key, value in weights.items()}),
-            **({CALIBRATION: safetensors.torch.save(statistics)} if self.quant_config else {}),
-            **({POLICY: safetensors.torch.save(self.policy)} if self.policy else {}),
-            **vocabulary_files(model.vocabulary),
-        }
+        path_for(DOCUMENT).write_text(json.dumps(document, separators=(",", ":")))
+        _save_tensors({key: _compact(value) for key, value in weights.items()}, path_for(WEIGHTS))
+        if self.quant_config:
+            _save_tensors(statistics, path_for(CALIBRATION))
+        if self.policy:
+            _save_tensors(self.policy, path_for(POLICY))
+        write_vocabulary(model.vocabulary, path_for)
 
 
-def vocabulary_files(vocabulary: Vocabulary) -> dict[str, bytes]:
-    return {TOKENIZER: vocabulary.tokenizer.to_str().encode(), LABELS: json.dumps(vocabulary.labels).encode()}
+def write_vocabulary(vocabulary: Vocabulary, path_for: Callable[[str], Path]) -> None:
+    path_for(TOKENIZER).write_bytes(vocabulary.tokenizer.to_str().encode())
+    path_for(LABELS).write_text(json.dumps(vocabulary.labels))
 
 
 def read_vocabulary(read: Callable[[str], bytes]) -> Vocabulary:
@@ -111,6 +115,7 @@ def _load(
             raise EdgeError(f"{where} has checkpoint format {document['format_version']}; upgrade edge")
         if name not in (None, document["model"]):
             raise EdgeError(f"{where} is a checkpoint of {document['model']}, not of {name}; change --model")
+        document = migrate(document)
         cls = model_class(document["model"])
         trained = replace(cls.defaults, **document["settings"])
         settings = trained.changed(changes)
@@ -126,15 +131,16 @@ def _load(
                 "the checkpoint was fitted to the blocks that it has; for others, run `edge prune`"
             )
         with torch.random.fork_rng(devices=[]):
-            model = cls(settings, read_vocabulary(read)).eval()
-        _load_weights(model, safetensors.torch.load(read(WEIGHTS)), where)
+            vocabulary = replace(read_vocabulary(read), chat=ChatFormat(**document["chat"]))
+            model = cls(settings, vocabulary).eval()
+        _load_weights(model, migrate_names(document, safetensors.torch.load(read(WEIGHTS))), where)
         quant_config = None
         unrelated = {key: getattr(settings, key) for key in settings.keep_calibration}
         if document["calibration"] and settings == replace(trained, **unrelated):
-            quant_config = QuantConfig.unpack(
-                document["calibration"], safetensors.torch.load(read(CALIBRATION))
-            )
-            if quant_config.stages.keys() != {key for key, s in model.stages().items() if s.quantizable}:
+            statistics = migrate_names(document, safetensors.torch.load(read(CALIBRATION)))
+            quant_config = QuantConfig.unpack(document["calibration"], statistics)
+            quantizable = {key for key, stage in model.stages().items() if stage.scheme}
+            if not {"encode"} <= quant_config.stages.keys() <= quantizable:
                 raise ValueError("its calibration was made for other stages")
         usable = document.get("policy") and settings.dropped == trained.dropped
         policy = safetensors.torch.load(read(POLICY)) if usable else None
@@ -162,6 +168,17 @@ def _load_weights(model: Model, weights: dict[str, Tensor], where: Path) -> None
 
 def _backbone_prefix(model: Model) -> str:
     return next(f"{name}." for name, module in model.named_modules() if module is model.backbone)
+
+
+def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """The library would make the file private to its owner, and raise its own error for a full disk."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.torch.save_file(tensors, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(one_line(error)) from error
+    path.chmod(mode)
 
 
 def _compact(weight: Tensor) -> Tensor:

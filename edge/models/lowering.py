@@ -1,17 +1,16 @@
 """A model's stages as one target runs them. Export, the `cuda` backend and the accuracy check share this."""
 
-import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from edge.calibration.config import QuantConfig
-from edge.calibration.dense import lower_dense
 from edge.calibration.int8 import TARGETS
-from edge.calibration.lower import lower
+from edge.calibration.schemes import cast
 from edge.models.base import Model, Stage, as_tuple
 from edge.runtime.bundle import Manifest, StageSpec, TensorSpec
 
@@ -25,38 +24,33 @@ def target_of(manifest: Manifest, variant: str) -> str:
 
 
 def lower_stages(
-    model: Model, target: str, plan: QuantConfig | None, simulate: bool = False
+    model: Model, target: str, config: QuantConfig | None, simulate: bool = False
 ) -> dict[str, Stage]:
+    return {
+        name: lower_stage(name, stage, target, config, simulate) for name, stage in model.stages().items()
+    }
+
+
+def lower_stage(
+    name: str, stage: Stage, target: str, config: QuantConfig | None, simulate: bool = False
+) -> Stage:
     """With `simulate`, FP32 stands in for FP16, which most CPUs compute slowly."""
     hardware = replace(TARGETS[target], dtype=torch.float32) if simulate else TARGETS[target]
+    if not stage.scheme:
+        module = cast(stage.module, hardware.dtype)
+    elif config and name in config.stages:
+        float_layers = config.targets[target].float_layers_of(name)
+        module = stage.scheme.lower(stage.module, hardware, config.stages[name], float_layers)
+    else:
+        module = stage.scheme.lower(stage.module, hardware, None, ())
 
-    def lowered(name: str, stage: Stage) -> Stage:
-        module: nn.Module
-        if plan and stage.dense:
-            kept = plan.targets[target].float_layers_of(name)
-            module = lower_dense(stage.module, hardware, plan.stages[name], stage.dense, kept)
-        elif not stage.int8:
-            # Weights that already have the right type are shared, which spares a large model its memory.
-            cast = {
-                id(w): nn.Parameter(w.detach().to(hardware.dtype), False) for w in stage.module.parameters()
-            }
-            module = copy.deepcopy(stage.module, cast).eval().to(hardware.dtype)
-        elif plan:
-            module = lower(
-                stage.module, hardware, plan.stages[name], plan.targets[target].float_layers_of(name)
-            )
-        else:
-            module = lower(stage.module, hardware, None)
+    def example(rows: int) -> dict[str, Tensor]:
+        return {
+            key: x.to(hardware.dtype) if x.is_floating_point() and key not in stage.exact else x
+            for key, x in stage.example(rows).items()
+        }
 
-        def example(rows: int) -> dict[str, Tensor]:
-            return {
-                k: x.to(hardware.dtype) if x.is_floating_point() and k not in stage.exact else x
-                for k, x in stage.example(rows).items()
-            }
-
-        return replace(stage, module=module, example=example)
-
-    return {name: lowered(name, stage) for name, stage in model.stages().items()}
+    return replace(stage, module=module, example=example)
 
 
 @torch.no_grad()
@@ -68,15 +62,20 @@ def run_stage(stage: Stage, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarr
     return {name: y.contiguous().cpu().numpy() for name, y in zip(stage.outputs, outputs, strict=True)}
 
 
-def tensor_spec(stage: Stage, name: str, dtype: str, example: tuple[int, ...]) -> TensorSpec:
-    spec = TensorSpec(dtype, tuple(example[1:]), stage.open.get(name))
-    return replace(spec, shape=spec.shape_at(stage.lengths))
+def describe(stage: Stage, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> StageSpec:
+    """From an example of each of its tensors. It has no graph yet."""
+
+    def specs(tensors: Mapping[str, np.ndarray]) -> dict[str, TensorSpec]:
+        found = {
+            n: TensorSpec(x.dtype.name, x.shape[1:], stage.dynamic_axes.get(n, {}))
+            for n, x in tensors.items()
+        }
+        return {name: replace(spec, shape=spec.shape_at(stage.lengths)) for name, spec in found.items()}
+
+    return StageSpec(
+        "", specs(inputs), specs(outputs), 0, [], stage.shared, stage.unordered, stage.state, stage.caches
+    )
 
 
-def describe(stage: Stage) -> StageSpec:
-    """Its inputs, for a backend that has no graphs."""
-    inputs = {
-        name: tensor_spec(stage, name, str(x.dtype).removeprefix("torch."), x.shape)
-        for name, x in stage.example(1).items()
-    }
-    return StageSpec("", inputs, {}, 0, shared=stage.shared)
+def example_arrays(stage: Stage, rows: int) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in stage.example(rows).items()}

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from edge.models.base import Model, Stage
-from edge.models.lowering import describe, run_stage
+from edge.models.lowering import describe, example_arrays, run_stage
 from edge.runtime.backends.contract import Backend, Tensor
-from edge.runtime.caption import CaptionPipeline
-from edge.runtime.feeds.host import HostFeed
-from edge.runtime.loading import make_pipeline
-from edge.runtime.pipeline import Pipeline
+from edge.runtime.bundle import StageSpec
+from edge.runtime.feeds.host import Batch, HostFeed
+from edge.runtime.loader import make_pipeline
+from edge.runtime.tasks.pipeline import Pipeline
 
 _SCORING_BATCH = 50
 
@@ -23,7 +23,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, stages: Mapping[str, Stage], batch_size: int) -> None:
         self._stages, self.batch_size = dict(stages), batch_size
-        self.stages = {name: describe(stage) for name, stage in stages.items()}
+        self.stages = {name: _described(stage) for name, stage in stages.items()}
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return run_stage(self._stages[stage], {name: inputs[name] for name in self.stages[stage].inputs})
@@ -32,11 +32,17 @@ class ReferenceBackend(Backend):
         self._stages.clear()
 
 
+def _described(stage: Stage) -> StageSpec:
+    """Only the generator asks about outputs, so only a stage that it repeats is run to find them."""
+    inputs = example_arrays(stage, 1)
+    return describe(stage, inputs, run_stage(stage, inputs) if stage.state else {})
+
+
 def reference_pipeline(model: Model, stages: Mapping[str, Stage] | Backend) -> Pipeline[Any]:
     feed, words = HostFeed(model.settings.media), model.vocabulary
     batch_size = max(8 // model.settings.preprocessing.images, 1)
     backend = stages if isinstance(stages, Backend) else ReferenceBackend(stages, batch_size)
-    return make_pipeline(model.task, model.prompt, backend, feed, words.tokenizer, words.labels)
+    return make_pipeline(model.task, model.processor, backend, feed, words.tokenizer, words.labels)
 
 
 def caption_features(model: Model, features: torch.Tensor) -> list[str]:
@@ -46,5 +52,5 @@ def caption_features(model: Model, features: torch.Tensor) -> list[str]:
         stages["encode"], module=torch.nn.Identity(), example=stages["prefill"].example
     )
     with closing(reference_pipeline(model, stages)) as pipeline:
-        assert isinstance(pipeline, CaptionPipeline)
-        return [c.text for part in features.split(_SCORING_BATCH) for c in pipeline.infer(part.numpy())]
+        batches = (Batch(part.numpy(), {}) for part in features.split(_SCORING_BATCH))
+        return [c.text for batch in batches for (c,) in pipeline.run_batch(batch, [""] * len(batch.pixels))]

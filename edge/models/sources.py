@@ -14,10 +14,9 @@ from tokenizers.models import WordLevel
 from edge.calibration.config import QuantConfig
 from edge.datasets.examples import Example
 from edge.models import model_class
-from edge.models.base import Vocabulary, VqaModel, synthetic_images
+from edge.models.base import Model, Vocabulary, VqaModel, synthetic_images
 from edge.models.captioning import SPECIAL_TOKENS
 from edge.models.checkpoint import CALIBRATION, DOCUMENT, Checkpoint, load_checkpoint, read_vocabulary
-from edge.models.prompted import PromptedModel
 from edge.models.vocabulary import blank_vocabulary
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import write_folder
@@ -31,7 +30,7 @@ _CONFIG, _VECTORS = "calibration.json", f"{CALIBRATION}.xz"
 def default_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     """The starter or, for another backbone, the model as it was published."""
     cls = model_class(name)
-    if issubclass(cls, PromptedModel):
+    if not cls.trainable:
         model, origin = cls.published(changes)
         return Checkpoint(model, _shipped_quant_config(model), {"source": origin})
     settings = cls.defaults.changed(changes)
@@ -49,12 +48,12 @@ def find_checkpoint(name: str, given: Path | None, changes: Mapping[str, str]) -
     """What `--checkpoint` names: one of ours or, for a pretrained model, a folder or a name on the hub."""
     if given is None:
         return default_checkpoint(name, changes)
-    if issubclass(model_class(name), PromptedModel) and not (given / DOCUMENT).exists():
+    if not model_class(name).trainable and not (given / DOCUMENT).exists():
         return default_checkpoint(name, {**changes, "backbone": str(given)})
     return load_checkpoint(given, name, changes)
 
 
-def ship_quant_config(model: PromptedModel, config: QuantConfig) -> None:
+def ship_quant_config(model: Model, config: QuantConfig) -> None:
     """Keeps a calibration in the package, for any copy of these weights."""
     document, tensors = config.pack()
     document |= {"weights": model.fingerprint()}
@@ -65,7 +64,7 @@ def ship_quant_config(model: PromptedModel, config: QuantConfig) -> None:
     write_folder(STARTERS / model.name, files, files)
 
 
-def _shipped_quant_config(model: PromptedModel) -> QuantConfig | None:
+def _shipped_quant_config(model: Model) -> QuantConfig | None:
     if not (folder := STARTERS / model.name).is_dir():
         return None
     document = json.loads((folder / _CONFIG).read_bytes())
@@ -87,7 +86,7 @@ def random_checkpoint(name: str, changes: Mapping[str, str]) -> Checkpoint:
     cls = model_class(name)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        if issubclass(cls, PromptedModel):
+        if not cls.trainable:
             return Checkpoint(
                 cls.seeded(replace(cls.defaults.changed(changes), revision="")), random_weights=True
             )

@@ -1,45 +1,45 @@
 """SmolVLM2: SigLIP turns each frame into a few tokens, and a Llama reads them within the prompt."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from edge.calibration.dense import Dense
+from edge.calibration.schemes import DenseLayers
 from edge.models.base import Stage, Vocabulary, noise, require_range, synthetic_images
-from edge.models.hub import Names, Saved
-from edge.models.prompted import PromptedModel, PromptedSettings, example_tokens, tower_config, tower_settings
-from edge.models.search import Decoder, Tensors
-from edge.models.transformer import (
-    RmsNorm,
-    Shape,
-    Tower,
-    VisionEncoder,
-    hiding,
-    pairs,
-    remembered,
-    seen_by_beams,
+from edge.models.beam_search import Tensors
+from edge.models.saved_model import Names, SavedModel
+from edge.models.transformer.attention import AttentionInputs, Rope, SelfAttention, additive_mask
+from edge.models.transformer.blocks import Layers, PreNormBlock, RMSNorm, SwiGLU
+from edge.models.transformer.decoder import TransformerDecoder, kv_by_layer, kv_names, with_own_token
+from edge.models.transformer.vision import VisionTransformer
+from edge.models.vlm import (
+    VisionLanguageModel,
+    VlmSettings,
+    config_from_settings,
+    example_tokens,
+    settings_from_config,
 )
-from edge.runtime.bundle import Preprocessing
+from edge.runtime.bundle import Preprocessing, ProcessorSpec
 from edge.runtime.errors import EdgeError
-from edge.runtime.prompts import FIRST_PICTURE, PADDING, PICTURE, Piece, Prompt
+from edge.runtime.processors.base import FIRST_PICTURE, PADDING
+from edge.runtime.processors.smolvlm import END, IMAGE, SPECIAL_TOKENS
 
-_VISION = {"hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16, "intermediate_size": 3072}
-_VISION |= {"image_size": 224, "patch_size": 32}
-_TEXT = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 11_008}
-_TEXT |= {"vocab_size": 32_000, "max_position_embeddings": 2048}
-_EITHER = {"layer_norm_eps": 1e-6, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
-"""What a key that config.json leaves out means."""
 _SPARE_TOKENS = 64
 """What a prompt may need besides its frames and its question, with room for the times of a long video."""
+_TOKENS_AROUND_A_FRAME = 16
+_SHORTEST_SEGMENT = 512
+_VIT_LAYER, _LLAMA_LAYER = "model.vision_model.encoder.layers.#", "model.text_model.layers.#"
 
 
 @dataclass(frozen=True)
-class SmolSettings(PromptedSettings):
+class SmolSettings(VlmSettings):
     backbone: str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     image_size: int = 512
     max_tokens: int = 64
+    question_tokens: int = 3072
     filter: str = "lanczos"
     vision_eps: float = 1e-6
     text_width: int = 576
@@ -56,8 +56,10 @@ class SmolSettings(PromptedSettings):
     frames: int = 8
     instruction: str = "Give a one-sentence caption for the provided $medium."
     """What `caption` asks. `$medium` is "image" or "video"."""
+    chat_tokens: int = 1024
+    """The most in a reply to a chat."""
 
-    keep_calibration: ClassVar = (*PromptedSettings.keep_calibration, "frames", "instruction")
+    keep_calibration: ClassVar = (*VlmSettings.keep_calibration, "frames", "instruction", "chat_tokens")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,8 +68,8 @@ class SmolSettings(PromptedSettings):
             raise EdgeError("shuffle must divide the patches, and key_heads the heads")
         if not self.instruction.strip():
             raise EdgeError("the instruction has no words")
-        if self.prompt_tokens + self.max_tokens > self.positions:
-            raise EdgeError(f"the frames, question and text need over the model's {self.positions} positions")
+        if self.clip_tokens > self.prompt_tokens:
+            raise EdgeError(f"the frames and the reply need over the model's {self.positions} positions")
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -78,12 +80,16 @@ class SmolSettings(PromptedSettings):
         return (self.image_size // self.patch // self.shuffle) ** 2
 
     @property
-    def prompt_tokens(self) -> int:
-        return self.frames * (self.picture_tokens + 16) + self.question_tokens + _SPARE_TOKENS
+    def clip_tokens(self) -> int:
+        return self.frames * (self.picture_tokens + _TOKENS_AROUND_A_FRAME) + _SPARE_TOKENS
 
     @property
-    def llama(self) -> Shape:
-        return replace(self.shape("text", "llama"), key_heads=self.key_heads)
+    def prompt_tokens(self) -> int:
+        return min(self.clip_tokens + self.question_tokens, self.positions - self.max_reply_tokens)
+
+    @property
+    def max_reply_tokens(self) -> int:
+        return max(self.max_tokens, self.chat_tokens)
 
 
 class Encoder(nn.Module):
@@ -91,196 +97,194 @@ class Encoder(nn.Module):
 
     def __init__(self, settings: SmolSettings) -> None:
         super().__init__()
-        self.vision = VisionEncoder(settings.shape("vision", "siglip"), settings.image_size, settings.patch)
+        self.vision = VisionTransformer(
+            settings.sizes("vision"), settings.image_size, settings.patch, nn.GELU("tanh"), class_token=False
+        )
         self.shuffle, self.side = settings.shuffle, self.vision.side // settings.shuffle
-        self.project = Dense(settings.vision_width * self.shuffle**2, settings.text_width, bias=False)
+        self.connector = Dense(settings.vision_width * self.shuffle**2, settings.text_width, bias=False)
 
     def forward(self, video: Tensor) -> Tensor:
-        x = self.vision(video)
-        x = x.reshape(-1, self.side, self.shuffle, self.side, self.shuffle * x.shape[2]).transpose(2, 3)
-        return self.project(x.reshape(*video.shape[:2], self.side**2, self.shuffle * x.shape[4]))
+        patches, side, shuffle = self.vision(video), self.side, self.shuffle
+        width = patches.shape[2]
+        pixel_shuffled = patches.reshape(-1, side, shuffle, side, shuffle * width).transpose(2, 3)
+        return self.connector(pixel_shuffled.reshape(*video.shape[:2], side**2, shuffle**2 * width))
 
 
-class Llama(Decoder):
+class Llama(TransformerDecoder):
     """As a `Decoder`, it starts from the prompt's last token."""
 
-    waves: Tensor
-
-    def __init__(self, settings: SmolSettings, start: int, end: int) -> None:
-        super().__init__()
-        shape = settings.llama
-        (_, width), self.layers = shape.head, shape.layers
-        self.start, self.end, self.state = start, end, {}
-        self.context, self.caches = remembered(shape)
-        self.words, self.tower = nn.Embedding(settings.words, shape.width), Tower(shape)
-        self.classify = Dense(shape.width, settings.words, False, RmsNorm(shape.width, shape.eps))
-        rates = 1 / settings.rope_theta ** (torch.arange(0, width, 2) / width)
-        angles = torch.arange(settings.prompt_tokens + settings.max_tokens)[:, None] * rates
-        waves = torch.cat([angles.cos(), angles.cos(), -angles.sin(), angles.sin()], 1)
-        self.register_buffer("waves", waves, persistent=False)
+    def __init__(self, settings: SmolSettings, end: int) -> None:
+        width, layers, heads, inner, eps = settings.sizes("text")
+        super().__init__(layers, settings.key_heads, width // heads, start=None, end=end)
+        self.embed_tokens = nn.Embedding(settings.words, width)
+        self.layers = Layers(
+            PreNormBlock(
+                SelfAttention(width, heads, settings.key_heads, bias=False, norm=RMSNorm(width, eps)),
+                SwiGLU(width, inner, norm=RMSNorm(width, eps)),
+            )
+            for _ in range(layers)
+        )
+        self.lm_head = Dense(width, settings.words, bias=False, norm=RMSNorm(width, eps))
+        self.rope = Rope(
+            width // heads, settings.rope_theta, settings.prompt_tokens + settings.max_reply_tokens
+        )
 
     def forward(self, token: Tensor, visible: Tensor, given: Tensors) -> tuple[Tensor, Tensors]:
-        x, present = self.words(token), given["present"][:, None, None].expand(-1, -1, token.shape[1], -1)
-        seen = torch.cat([present > 0, seen_by_beams(visible)], 3)
-        pasts = zip(pairs(given, "asked", self.layers), pairs(given, "said", self.layers), strict=True)
-        x, made = self.tower(
-            x, hiding(seen, x), list(pasts), waves=_waves_at(self.waves, seen.int().sum(3) - 1)
-        )
-        return x, dict(zip(self.caches, made, strict=True))
+        x = self.embed_tokens(token)
+        in_prompt = given["attention_mask"][:, None, None].expand(-1, -1, token.shape[1], -1) > 0
+        visible = torch.cat([in_prompt, with_own_token(visible)], 3)
+        mask, rope = additive_mask(visible, x), self.rope(visible.int().sum(3) - 1)
+        kv_caches = zip(kv_by_layer(given, "prompt_kv"), kv_by_layer(given, "generated_kv"), strict=True)
+        x, new_kv = self.layers(x, [AttentionInputs(mask, kv_cache=list(kv), rope=rope) for kv in kv_caches])
+        return x, dict(zip(self.caches, new_kv, strict=True))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.classify(hidden)
+        return self.lm_head(hidden)
 
 
 class Prefill(nn.Module):
-    """Gives each layer's keys and values for the prompt. It stays in float: in INT8 it costs 6% of CIDEr."""
+    """Gives each layer's keys and values for a segment of a prompt, which may follow a cached prefix."""
 
-    waves: Tensor
-
-    def __init__(self, llama: Llama) -> None:
+    def __init__(self, decoder: Llama) -> None:
         super().__init__()
-        self.words, self.tower = llama.words, llama.tower
-        self.register_buffer("waves", llama.waves, persistent=False)
+        self.decoder = decoder
 
-    def forward(self, tokens: Tensor, pictures: Tensor) -> tuple[Tensor, ...]:
-        seen = pictures.flatten(1, 2)
-        wanted = (FIRST_PICTURE - tokens).clamp(0, seen.shape[1] - 1).reshape(seen.shape[0], -1, 1).long()
-        x = self.words(tokens.clamp(min=0))
-        x = torch.where(
-            tokens[..., None] <= FIRST_PICTURE,
-            seen.gather(1, wanted.expand(-1, -1, x.shape[2])).reshape(x.shape),
-            x,
-        )
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        earlier = hiding(places <= places[:, None], x)[None, None]
-        return (tokens != PADDING).int(), *self.tower(x, earlier, waves=_waves_at(self.waves, places))[1]
+    def forward(self, tokens: Tensor, pictures: Tensor, *prefix: Tensor) -> tuple[Tensor, ...]:
+        """`prefix` is its attention mask, and then its keys and values by layer."""
+        x, layers = self._embed(tokens, pictures), self.decoder.layers
+        index = torch.arange(tokens.shape[1], device=tokens.device)
+        visible, positions = (index <= index[:, None])[None, None], index
+        prefix_kv: list[Any] = [None] * len(layers)
+        if prefix:
+            rows, prefix_mask = tokens.shape[0], prefix[0][:, None, None]
+            in_prefix = prefix_mask.expand(-1, -1, tokens.shape[1], -1) > 0
+            visible = torch.cat([in_prefix, visible.expand(rows, -1, -1, -1)], 3)
+            positions = prefix_mask.sum(3) + index
+            prefix_kv = list(zip(prefix[1::2], prefix[2::2], strict=True))
+        mask, rope = additive_mask(visible, x), self.decoder.rope(positions)
+        _, new_kv = layers(x, [AttentionInputs(mask, prefix=kv, rope=rope) for kv in prefix_kv])
+        return (tokens != PADDING).int(), *new_kv
 
-
-def _waves_at(waves: Tensor, places: Tensor) -> list[Tensor]:
-    return list(nn.functional.embedding(places, waves).chunk(2, -1))
-
-
-def _spelt(number: int) -> str:
-    """From 1 to 69, as the model read it in training."""
-    small = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-    names = ["", *f"{small} seventeen eighteen nineteen".split()]
-    if number < 20:
-        return names[number]
-    return f"{('twenty', 'thirty', 'forty', 'fifty', 'sixty')[number // 10 - 2]}-{names[number % 10]}".rstrip(
-        "-"
-    )
+    def _embed(self, tokens: Tensor, pictures: Tensor) -> Tensor:
+        words, vectors = self.decoder.embed_tokens(tokens.clamp(min=0)), pictures.flatten(1, 2)
+        vector_index = (FIRST_PICTURE - tokens).clamp(0, vectors.shape[1] - 1).long()
+        by_picture_row = vector_index.reshape(vectors.shape[0], -1, 1).expand(-1, -1, words.shape[2])
+        from_pictures = vectors.gather(1, by_picture_row).reshape(words.shape)
+        return torch.where(tokens[..., None] <= FIRST_PICTURE, from_pictures, words)
 
 
-class VideoSmolvlm(PromptedModel):
-    """Describes a clip or a photo, and answers questions about it. It is pretrained."""
+class VideoSmolvlm(VisionLanguageModel):
+    """Describes a clip or a photo, answers questions about it, and chats. It is pretrained."""
 
     name, task, architecture = "video_smolvlm", "caption", "SmolVLMForConditionalGeneration"
     defaults = SmolSettings()
     changes_per_point = 10  # One word in eleven is a near tie, which any rounding may tip.
-    special_tokens = (
-        "<|im_start|>",
-        "<fake_token_around_image>",
-        "<global-img>",
-        "<end_of_utterance>",
-        ":",
-        "<image>",
-    )
+    special_tokens = SPECIAL_TOKENS
+    step_scheme = DenseLayers(on_gpu="weights", rotate_on_cpu=True)
     names: ClassVar[Names] = {
-        "encoder.vision.embed": "model.vision_model.embeddings.patch_embedding",
-        "encoder.vision.places": "model.vision_model.embeddings.position_embedding.weight",
-        "encoder.vision.tower.#.qkv.norm": "model.vision_model.encoder.layers.#.layer_norm1",
-        "encoder.vision.tower.#.qkv": tuple(
-            f"model.vision_model.encoder.layers.#.self_attn.{part}_proj" for part in "qkv"
+        "encoder.vision.patch_embedding": "model.vision_model.embeddings.patch_embedding",
+        "encoder.vision.position_embedding": "model.vision_model.embeddings.position_embedding.weight",
+        "encoder.vision.layers.#.self_attn.qkv_proj.norm": f"{_VIT_LAYER}.layer_norm1",
+        "encoder.vision.layers.#.self_attn.qkv_proj": tuple(
+            f"{_VIT_LAYER}.self_attn.{x}_proj" for x in "qkv"
         ),
-        "encoder.vision.tower.#.mix": "model.vision_model.encoder.layers.#.self_attn.out_proj",
-        "encoder.vision.tower.#.up.norm": "model.vision_model.encoder.layers.#.layer_norm2",
-        "encoder.vision.tower.#.up": "model.vision_model.encoder.layers.#.mlp.fc1",
-        "encoder.vision.tower.#.down": "model.vision_model.encoder.layers.#.mlp.fc2",
+        "encoder.vision.layers.#.self_attn.o_proj": f"{_VIT_LAYER}.self_attn.out_proj",
+        "encoder.vision.layers.#.mlp.up_proj.norm": f"{_VIT_LAYER}.layer_norm2",
+        "encoder.vision.layers.#.mlp.up_proj": f"{_VIT_LAYER}.mlp.fc1",
+        "encoder.vision.layers.#.mlp.down_proj": f"{_VIT_LAYER}.mlp.fc2",
         "encoder.vision.norm": "model.vision_model.post_layernorm",
-        "encoder.project": "model.connector.modality_projection.proj",
-        "decoder.words": "model.text_model.embed_tokens",
-        "decoder.tower.#.qkv.norm": "model.text_model.layers.#.input_layernorm",
-        "decoder.tower.#.qkv": tuple(f"model.text_model.layers.#.self_attn.{part}_proj" for part in "qkv"),
-        "decoder.tower.#.mix": "model.text_model.layers.#.self_attn.o_proj",
-        "decoder.tower.#.up.norm": "model.text_model.layers.#.post_attention_layernorm",
-        "decoder.tower.#.up": tuple(f"model.text_model.layers.#.mlp.{part}_proj" for part in ("gate", "up")),
-        "decoder.tower.#.down": "model.text_model.layers.#.mlp.down_proj",
-        "decoder.classify.norm": "model.text_model.norm",
-        "decoder.classify": "lm_head|model.text_model.embed_tokens",
+        "encoder.connector": "model.connector.modality_projection.proj",
+        "decoder.embed_tokens": "model.text_model.embed_tokens",
+        "decoder.layers.#.self_attn.qkv_proj.norm": f"{_LLAMA_LAYER}.input_layernorm",
+        "decoder.layers.#.self_attn.qkv_proj": tuple(f"{_LLAMA_LAYER}.self_attn.{x}_proj" for x in "qkv"),
+        "decoder.layers.#.self_attn.o_proj": f"{_LLAMA_LAYER}.self_attn.o_proj",
+        "decoder.layers.#.mlp.gate_up_proj.norm": f"{_LLAMA_LAYER}.post_attention_layernorm",
+        "decoder.layers.#.mlp.gate_up_proj": tuple(f"{_LLAMA_LAYER}.mlp.{x}_proj" for x in ("gate", "up")),
+        "decoder.layers.#.mlp.down_proj": f"{_LLAMA_LAYER}.mlp.down_proj",
+        "decoder.lm_head.norm": "model.text_model.norm",
+        "decoder.lm_head": "lm_head|model.text_model.embed_tokens",
     }
 
     decoder: Llama
 
     def __init__(self, settings: SmolSettings, vocabulary: Vocabulary) -> None:
         super().__init__(settings, vocabulary)
-        first, around, whole, end, colon, _ = map(self.token, self.special_tokens)
-        self.encoder, self.decoder = Encoder(settings), Llama(settings, colon, end)
-        picture: list[Piece] = [around, whole, PICTURE, around]
-        intro = (
-            f"User: You are provided the following series of {_spelt(settings.frames)} frames "
-            "from a $duration [H:MM:SS] video.\n"
-        )
-        clip: list[Piece] = [first]
-        for frame in range(settings.frames):
-            clip += [f"{'' if frame else intro}\nFrame from ${{time{frame}}}:", *picture]
-        self.prompt = Prompt(
-            end,
-            settings.question_tokens,
-            photo=[first, "User:", *picture, "$question", end, "\nAssistant"],
-            clip=[*clip, "\n\n$question", end, "\nAssistant"],
+        self.encoder, self.decoder = Encoder(settings), Llama(settings, self.token(END))
+        self.processor = ProcessorSpec(
+            "smolvlm",
+            end_tokens=tuple(dict.fromkeys([self.decoder.end, *vocabulary.chat.end_tokens])),
+            question_tokens=settings.question_tokens,
+            max_tokens=settings.max_tokens,
             instruction=settings.instruction,
+            chat_template=vocabulary.chat.template,
+            template_variables=vocabulary.chat.variables,
         )
 
     @classmethod
-    def read_config(cls, saved: Saved) -> dict[str, Any]:
-        vision = _EITHER | _VISION | saved.config["vision_config"]
-        text = _EITHER | _TEXT | saved.config["text_config"]
-        text |= text.get("rope_parameters") or {}
+    def read_config(cls, saved: SavedModel) -> dict[str, Any]:
+        vision, text = saved.config.vision_config, saved.config.text_config
         saved.require(vision, hidden_act="gelu_pytorch_tanh")
-        saved.require(text, model_type="llama", hidden_act="silu", rope_type="default", rope_scaling=None)
-        heads = text["num_attention_heads"]
-        saved.require(text, attention_bias=False, mlp_bias=False, head_dim=text["hidden_size"] // heads)
+        saved.require(text, model_type="llama", hidden_act="silu", attention_bias=False, mlp_bias=False)
+        saved.require(text, head_dim=text.hidden_size // text.num_attention_heads)
+        saved.require(text.rope_parameters, rope_type="default")
         return {
-            **tower_settings("vision", vision),
-            **tower_settings("text", text, "rms_norm_eps"),
-            "key_heads": text.get("num_key_value_heads") or heads,
-            "rope_theta": float(text["rope_theta"]),
-            "shuffle": saved.config.get("scale_factor", 2),
+            **settings_from_config("vision", vision),
+            **settings_from_config("text", text, "rms_norm_eps"),
+            "key_heads": text.num_key_value_heads,
+            "rope_theta": float(text.rope_parameters["rope_theta"]),
+            "shuffle": saved.config.scale_factor,
         }
 
     def their_config(self) -> dict[str, Any]:
         settings = self.settings
-        text = tower_config("text", settings, "rms_norm_eps") | {"eos_token_id": self.prompt.end}
+        text = config_from_settings("text", settings, "rms_norm_eps") | {"eos_token_id": self.decoder.end}
         text |= {"num_key_value_heads": settings.key_heads, "rope_theta": settings.rope_theta}
         return {
-            "vision_config": tower_config("vision", settings),
+            "vision_config": config_from_settings("vision", settings),
             "text_config": text | {"model_type": "llama"},
             "scale_factor": settings.shuffle,
-            "image_token_id": self.token("<image>"),
+            "image_token_id": self.token(IMAGE),
             "pad_token_id": 0,
         }
 
     def first_stages(self) -> tuple[Stage, Stage]:
-        settings = self.settings
-        size, each = settings.image_size, settings.picture_tokens
+        settings, decoder = self.settings, self.decoder
+        size, picture_tokens = settings.image_size, settings.picture_tokens
+        prefix_names = ["prefix_mask", *kv_names("prefix_kv", settings.text_layers)]
+        caches = dict(zip(prefix_names, decoder.context, strict=True))
 
         def video(rows: int) -> Tensors:
-            frames = min(rows, settings.frames)
+            frames = min(max(rows - 1, 1), settings.frames)
             return {"video": synthetic_images(rows * frames, size).view(rows, frames, size, size, 3)}
 
         def prompt(rows: int) -> Tensors:
-            frames = min(rows, settings.frames)
-            tokens = example_tokens(self.decoder.words, rows, frames * each + 16)
-            tokens[:, 0] = self.token(self.special_tokens[0])
-            tokens[:, 5:-11] = FIRST_PICTURE - torch.arange(frames * each)
-            return {"tokens": tokens, "pictures": noise(rows, frames, each, settings.text_width)}
+            frames = min(max(rows - 1, 1), settings.frames)
+            tokens = example_tokens(decoder.embed_tokens, rows, frames * picture_tokens + 15 + rows)
+            tokens[:, 0] = self.token(SPECIAL_TOKENS[0])
+            tokens[:, 5 : 5 + frames * picture_tokens] = FIRST_PICTURE - torch.arange(frames * picture_tokens)
+            shapes = {
+                name: [n or 4 + rows for n in decoder.context[output]] for name, output in caches.items()
+            }
+            prefix = {name: noise(rows, *shape) / 8 for name, shape in shapes.items()}
+            prefix["prefix_mask"] = (prefix["prefix_mask"] > 0).int()
+            return {
+                "tokens": tokens,
+                "pictures": noise(rows, frames, picture_tokens, settings.text_width),
+                **prefix,
+            }
 
-        lengths = {"frames": settings.frames, "tokens": settings.prompt_tokens}
-        framed = dict.fromkeys(("video", "pictures") if settings.frames > 1 else (), (0, "frames"))
-        open_axes = self.decoder.open_axes() | framed | {"tokens": (0, "tokens")}
-        return (
-            Stage(self.encoder, video, ("pictures",), lengths=lengths, open=framed),
-            Stage(
-                Prefill(self.decoder), prompt, tuple(self.decoder.context), lengths=lengths, open=open_axes
-            ),
+        segment_tokens = min(max(settings.clip_tokens, _SHORTEST_SEGMENT), settings.prompt_tokens)
+        lengths = {"frames": settings.frames, "tokens": segment_tokens, "prefix": settings.prompt_tokens}
+        frame_axes = {name: {0: "frames"} for name in ("video", "pictures") if settings.frames > 1}
+        context_axes = decoder.dynamic_axes()
+        prefix_axes = {name: dict.fromkeys(context_axes[output], "prefix") for name, output in caches.items()}
+        prefill = Stage(
+            Prefill(decoder),
+            prompt,
+            tuple(decoder.context),
+            int8=DenseLayers(on_gpu="nothing", rotate_on_cpu=True),
+            dynamic_axes=frame_axes | context_axes | prefix_axes | {"tokens": {0: "tokens"}},
+            lengths=lengths,
+            caches=caches,
         )
+        return Stage(self.encoder, video, ("pictures",), dynamic_axes=frame_axes, lengths=lengths), prefill

@@ -8,32 +8,31 @@ import torch
 from torch import Tensor, nn
 
 from edge.calibration.dense import Dense
+from edge.calibration.schemes import DenseLayers
 from edge.models.base import Stage, Vocabulary, noise, require_range, synthetic_images
-from edge.models.hub import Names, Saved
-from edge.models.prompted import PromptedModel, PromptedSettings, example_tokens, tower_config, tower_settings
-from edge.models.search import Decoder, Tensors
-from edge.models.transformer import (
-    Memory,
-    Tower,
-    VisionEncoder,
-    hiding,
-    pairs,
-    remembered,
-    seen_by_beams,
+from edge.models.beam_search import Tensors
+from edge.models.saved_model import Names, SavedModel
+from edge.models.transformer.attention import AttentionInputs, CrossKeysValues, additive_mask
+from edge.models.transformer.blocks import Layers, PostNormBlock
+from edge.models.transformer.decoder import TransformerDecoder, kv_by_layer, with_own_token
+from edge.models.transformer.vision import VisionTransformer
+from edge.models.vlm import (
+    VisionLanguageModel,
+    VlmSettings,
+    config_from_settings,
+    example_tokens,
+    settings_from_config,
 )
-from edge.runtime.bundle import Preprocessing
-from edge.runtime.prompts import PADDING, Prompt
+from edge.runtime.bundle import Preprocessing, ProcessorSpec
+from edge.runtime.processors.base import PADDING
+from edge.runtime.processors.blip import SPECIAL_TOKENS
 
-_TOWER = {"hidden_size": 768, "num_hidden_layers": 12, "intermediate_size": 3072}
-_VISION = _TOWER | {"num_attention_heads": 12, "layer_norm_eps": 1e-5, "image_size": 384, "patch_size": 16}
-_TEXT = _TOWER | {"num_attention_heads": 8, "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
-_TEXT |= {"vocab_size": 30_524, "bos_token_id": 30_522, "sep_token_id": 102}
-"""What a key that config.json leaves out means."""
 _HEAD, _TIED = "text_decoder.cls.predictions", "text_decoder.bert.embeddings.word_embeddings.weight"
+_VIT_LAYER = "vision_model.encoder.layers.#"
 
 
 @dataclass(frozen=True)
-class BlipSettings(PromptedSettings):
+class BlipSettings(VlmSettings):
     backbone: str = "Salesforce/blip-vqa-base"
     image_size: int = 384
     start_token: int = 30_522
@@ -49,126 +48,131 @@ class BlipSettings(PromptedSettings):
         return Preprocessing(self.image_size, filter=self.filter)
 
 
-class Words(nn.Module):
+class BertEmbeddings(nn.Module):
     def __init__(self, settings: BlipSettings) -> None:
         super().__init__()
-        self.words = nn.Embedding(settings.words, settings.text_width)
-        self.places = nn.Embedding(settings.positions, settings.text_width)
+        self.tokens = nn.Embedding(settings.words, settings.text_width)
+        self.positions = nn.Embedding(settings.positions, settings.text_width)
         self.norm = nn.LayerNorm(settings.text_width, settings.text_eps)
 
-    def forward(self, tokens: Tensor, places: Tensor) -> Tensor:
-        return self.norm(self.words(tokens) + self.places(places))
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.norm(self.tokens(tokens) + self.positions(positions))
 
 
-class Reader(nn.Module):
+class QuestionEncoder(nn.Module):
     """Gives the keys and values that each layer of the decoder finds in the question."""
 
     def __init__(self, settings: BlipSettings) -> None:
         super().__init__()
-        shape = settings.shape("text", "bert")
-        self.embed, self.tower = Words(settings), Tower(shape)
-        self.photo, self.question = Memory(shape, settings.vision_width), Memory(shape, shape.width)
+        width, layers, heads, *_ = sizes = settings.sizes("text")
+        self.embeddings = BertEmbeddings(settings)
+        self.layers = Layers(PostNormBlock(sizes) for _ in range(layers))
+        self.image_kv = CrossKeysValues(layers, settings.vision_width, width, heads)
+        self.question_kv = CrossKeysValues(layers, width, width, heads)
 
     def forward(self, tokens: Tensor, pictures: Tensor) -> tuple[Tensor, ...]:
-        present = tokens != PADDING
-        x = self.embed(tokens.clamp(min=0), torch.arange(tokens.shape[1], device=tokens.device))
-        x, _ = self.tower(x, hiding(present[:, None, None], x), memories=self.photo(pictures))
-        return present.int(), *chain.from_iterable(self.question(x))
+        attention_mask = tokens != PADDING
+        x = self.embeddings(tokens.clamp(min=0), torch.arange(tokens.shape[1], device=tokens.device))
+        mask = additive_mask(attention_mask[:, None, None], x)
+        x, _ = self.layers(x, [AttentionInputs(mask, cross_kv=kv) for kv in self.image_kv(pictures)])
+        return attention_mask.int(), *chain.from_iterable(self.question_kv(x))
 
 
-class Writer(Decoder):
+class AnswerDecoder(TransformerDecoder):
     def __init__(self, settings: BlipSettings) -> None:
-        super().__init__()
-        shape = settings.shape("text", "bert")
-        self.layers = shape.layers
-        self.start, self.end, self.state = settings.start_token, settings.end_token, {}
-        self.context, self.caches = remembered(shape)
-        self.embed, self.tower, self.turn = Words(settings), Tower(shape), Dense(shape.width, shape.width)
-        self.classify = Dense(shape.width, settings.words, norm=nn.LayerNorm(shape.width, shape.eps))
+        width, layers, heads, _, eps = sizes = settings.sizes("text")
+        super().__init__(layers, heads, width // heads, settings.start_token, settings.end_token)
+        self.embeddings = BertEmbeddings(settings)
+        self.layers = Layers(PostNormBlock(sizes) for _ in range(layers))
+        self.transform = Dense(width, width)
+        self.lm_head = Dense(width, settings.words, norm=nn.LayerNorm(width, eps))
 
     def forward(self, token: Tensor, visible: Tensor, given: Tensors) -> tuple[Tensor, Tensors]:
-        x = self.embed(token, visible[:, 0].int().sum(2))
-        pasts = [[pair] for pair in pairs(given, "said", self.layers)]
-        memories = pairs(given, "asked", self.layers)
-        asked = hiding(given["present"][:, None, None] > 0, x)
-        x, made = self.tower(x, hiding(seen_by_beams(visible), x), pasts, memories, asked)
-        return x, dict(zip(self.caches, made, strict=True))
+        x = self.embeddings(token, positions=visible[:, 0].int().sum(2))
+        mask = additive_mask(with_own_token(visible), x)
+        question_mask = additive_mask(given["attention_mask"][:, None, None] > 0, x)
+        by_layer = zip(kv_by_layer(given, "generated_kv"), kv_by_layer(given, "prompt_kv"), strict=True)
+        inputs = [
+            AttentionInputs(mask, kv_cache=[generated], cross_kv=question, cross_mask=question_mask)
+            for generated, question in by_layer
+        ]
+        x, new_kv = self.layers(x, inputs)
+        return x, dict(zip(self.caches, new_kv, strict=True))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.classify(nn.functional.gelu(self.turn(hidden)))
+        return self.lm_head(nn.functional.gelu(self.transform(hidden)))
 
 
-def _bert_names(ours: str, theirs: str, memory: str) -> Names:
+def _bert_names(ours: str, theirs: str, cross_kv: str) -> Names:
     layer = f"{theirs}.encoder.layer.#"
     block: Names = {
-        "qkv": tuple(f"{layer}.attention.self.{part}" for part in ("query", "key", "value")),
-        "mix": f"{layer}.attention.output.dense",
-        "mixed": f"{layer}.attention.output.LayerNorm",
-        "ask": f"{layer}.crossattention.self.query",
-        "gather": f"{layer}.crossattention.output.dense",
-        "gathered": f"{layer}.crossattention.output.LayerNorm",
-        "up": f"{layer}.intermediate.dense",
-        "down": f"{layer}.output.dense",
-        "done": f"{layer}.output.LayerNorm",
+        "self_attn.qkv_proj": tuple(f"{layer}.attention.self.{part}" for part in ("query", "key", "value")),
+        "self_attn.o_proj": f"{layer}.attention.output.dense",
+        "post_attention_norm": f"{layer}.attention.output.LayerNorm",
+        "cross_attn.q_proj": f"{layer}.crossattention.self.query",
+        "cross_attn.o_proj": f"{layer}.crossattention.output.dense",
+        "post_cross_attention_norm": f"{layer}.crossattention.output.LayerNorm",
+        "mlp.up_proj": f"{layer}.intermediate.dense",
+        "mlp.down_proj": f"{layer}.output.dense",
+        "post_mlp_norm": f"{layer}.output.LayerNorm",
     }
     return {
-        **{f"{ours}.tower.#.{part}": name for part, name in block.items()},
-        f"reader.{memory}.layers.#": (
-            f"{layer}.crossattention.self.key",
-            f"{layer}.crossattention.self.value",
-        ),
-        f"{ours}.embed.words": f"{theirs}.embeddings.word_embeddings",
-        f"{ours}.embed.places": f"{theirs}.embeddings.position_embeddings",
-        f"{ours}.embed.norm": f"{theirs}.embeddings.LayerNorm",
+        **{f"{ours}.layers.#.{part}": name for part, name in block.items()},
+        f"text_encoder.{cross_kv}.#": tuple(f"{layer}.crossattention.self.{x}" for x in ("key", "value")),
+        f"{ours}.embeddings.tokens": f"{theirs}.embeddings.word_embeddings",
+        f"{ours}.embeddings.positions": f"{theirs}.embeddings.position_embeddings",
+        f"{ours}.embeddings.norm": f"{theirs}.embeddings.LayerNorm",
     }
 
 
-class VqaBlip(PromptedModel):
+class VqaBlip(VisionLanguageModel):
     """Answers questions about a photo in its own words. It is pretrained, accurate and large."""
 
     name, task, architecture = "vqa_blip", "vqa", "BlipForQuestionAnswering"
     defaults = BlipSettings()
-    special_tokens = ("[CLS]", "[SEP]")
+    special_tokens = SPECIAL_TOKENS
     names: ClassVar[Names] = {
-        "vision.embed": "vision_model.embeddings.patch_embedding",
-        "vision.first": "vision_model.embeddings.class_embedding",
-        "vision.places": "vision_model.embeddings.position_embedding",
-        "vision.tower.#.qkv.norm": "vision_model.encoder.layers.#.layer_norm1",
-        "vision.tower.#.qkv": "vision_model.encoder.layers.#.self_attn.qkv",
-        "vision.tower.#.mix": "vision_model.encoder.layers.#.self_attn.projection",
-        "vision.tower.#.up.norm": "vision_model.encoder.layers.#.layer_norm2",
-        "vision.tower.#.up": "vision_model.encoder.layers.#.mlp.fc1",
-        "vision.tower.#.down": "vision_model.encoder.layers.#.mlp.fc2",
+        "vision.patch_embedding": "vision_model.embeddings.patch_embedding",
+        "vision.class_token": "vision_model.embeddings.class_embedding",
+        "vision.position_embedding": "vision_model.embeddings.position_embedding",
+        "vision.layers.#.self_attn.qkv_proj.norm": f"{_VIT_LAYER}.layer_norm1",
+        "vision.layers.#.self_attn.qkv_proj": f"{_VIT_LAYER}.self_attn.qkv",
+        "vision.layers.#.self_attn.o_proj": f"{_VIT_LAYER}.self_attn.projection",
+        "vision.layers.#.mlp.up_proj.norm": f"{_VIT_LAYER}.layer_norm2",
+        "vision.layers.#.mlp.up_proj": f"{_VIT_LAYER}.mlp.fc1",
+        "vision.layers.#.mlp.down_proj": f"{_VIT_LAYER}.mlp.fc2",
         "vision.norm": "vision_model.post_layernorm",
-        **_bert_names("reader", "text_encoder", "photo"),
-        **_bert_names("decoder", "text_decoder.bert", "question"),
-        "decoder.turn": f"{_HEAD}.transform.dense",
-        "decoder.classify.norm": f"{_HEAD}.transform.LayerNorm",
-        "decoder.classify.weight": f"{_HEAD}.decoder.weight|{_TIED}",
-        "decoder.classify.bias": f"{_HEAD}.decoder.bias|{_HEAD}.bias",
+        **_bert_names("text_encoder", "text_encoder", "image_kv"),
+        **_bert_names("decoder", "text_decoder.bert", "question_kv"),
+        "decoder.transform": f"{_HEAD}.transform.dense",
+        "decoder.lm_head.norm": f"{_HEAD}.transform.LayerNorm",
+        "decoder.lm_head.weight": f"{_HEAD}.decoder.weight|{_TIED}",
+        "decoder.lm_head.bias": f"{_HEAD}.decoder.bias|{_HEAD}.bias",
     }
 
     def __init__(self, settings: BlipSettings, vocabulary: Vocabulary) -> None:
         super().__init__(settings, vocabulary)
-        first, last = map(self.token, self.special_tokens)
-        self.vision = VisionEncoder(settings.shape("vision", "vit"), settings.image_size, settings.patch)
-        self.reader, self.decoder = Reader(settings), Writer(settings)
-        self.prompt = Prompt(settings.end_token, settings.question_tokens, photo=[first, "$question", last])
+        self.vision = VisionTransformer(
+            settings.sizes("vision"), settings.image_size, settings.patch, nn.GELU(), class_token=True
+        )
+        self.text_encoder, self.decoder = QuestionEncoder(settings), AnswerDecoder(settings)
+        self.processor = ProcessorSpec(
+            "blip", (settings.end_token,), settings.question_tokens, settings.max_tokens
+        )
 
     @classmethod
-    def read_config(cls, saved: Saved) -> dict[str, Any]:
-        vision, text = _VISION | saved.config["vision_config"], _TEXT | saved.config["text_config"]
+    def read_config(cls, saved: SavedModel) -> dict[str, Any]:
+        vision, text = saved.config.vision_config, saved.config.text_config
         saved.require(vision, hidden_act="gelu")
         saved.require(text, hidden_act="gelu", is_decoder=True)
-        ends = {"start_token": text["bos_token_id"], "end_token": text["sep_token_id"]}
-        return tower_settings("vision", vision) | tower_settings("text", text) | ends
+        ends = {"start_token": text.bos_token_id, "end_token": text.sep_token_id}
+        return settings_from_config("vision", vision) | settings_from_config("text", text) | ends
 
     def their_config(self) -> dict[str, Any]:
         ends = {"bos_token_id": self.settings.start_token, "sep_token_id": self.settings.end_token}
-        text = tower_config("text", self.settings) | ends
         return {
-            "vision_config": tower_config("vision", self.settings),
-            "text_config": text,
+            "vision_config": config_from_settings("vision", self.settings),
+            "text_config": config_from_settings("text", self.settings) | ends,
             "tie_word_embeddings": False,
         }
 
@@ -177,19 +181,15 @@ class VqaBlip(PromptedModel):
             return {"image": synthetic_images(rows, self.settings.image_size)}
 
         def question(rows: int) -> Tensors:
-            tokens = example_tokens(self.reader.embed.words, rows, 9 + rows)
-            return {"tokens": tokens, "pictures": noise(rows, *self.vision.places.shape) / 2}
+            tokens = example_tokens(self.text_encoder.embeddings.tokens, rows, 9 + rows)
+            return {"tokens": tokens, "pictures": noise(rows, *self.vision.position_embedding.shape) / 2}
 
-        lengths = {"tokens": self.settings.question_tokens + 2}
-        open_axes = self.decoder.open_axes() | {"tokens": (0, "tokens")}
-        return (
-            Stage(self.vision, image, ("pictures",)),
-            Stage(
-                self.reader,
-                question,
-                tuple(self.decoder.context),
-                dense="prompt",
-                lengths=lengths,
-                open=open_axes,
-            ),
+        prefill = Stage(
+            self.text_encoder,
+            question,
+            tuple(self.decoder.context),
+            int8=DenseLayers(),
+            dynamic_axes=self.decoder.dynamic_axes() | {"tokens": {0: "tokens"}},
+            lengths={"tokens": self.settings.question_tokens + len(SPECIAL_TOKENS)},
         )
+        return Stage(self.vision, image, ("pictures",)), prefill

@@ -14,10 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from edge.runtime.bundle import Manifest
-from edge.runtime.errors import one_line
-from edge.runtime.loading import question_use
-from edge.runtime.pipeline import NOT_FINITE, Result
-from edge.runtime.records import as_record
+from edge.runtime.errors import NOT_FINITE, one_line
+from edge.runtime.loader import question_use
+from edge.runtime.tasks.records import as_record
+from edge.runtime.tasks.results import Result
 from edge.serving.batcher import Batcher
 from edge.serving.chat import Chat
 from edge.serving.gate import Gate, Limits, Load, refusal

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from edge.runtime.feeds.host import Batch
-from edge.runtime.pipeline import Pipeline, Result
+from edge.runtime.tasks.pipeline import Pipeline
+from edge.runtime.tasks.results import Result
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from edge.runtime.pipeline import Result
+from edge.runtime.tasks.results import Result
 
 
 class _Url(BaseModel):

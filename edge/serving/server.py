@@ -14,8 +14,8 @@ import uvicorn
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.host import Batch
-from edge.runtime.loading import load
-from edge.runtime.pipeline import Pipeline
+from edge.runtime.loader import load
+from edge.runtime.tasks.pipeline import Pipeline
 from edge.serving.app import Served, make_app
 from edge.serving.batcher import Batcher
 from edge.serving.gate import Limits, Load, is_loopback

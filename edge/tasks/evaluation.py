@@ -15,10 +15,10 @@ from edge.datasets.captions import read_references
 from edge.datasets.examples import Example, by_source, parsing
 from edge.datasets.questions import read_questions
 from edge.metrics.fewshot import Episodes, episode_accuracy, with_interval
-from edge.runtime.classify import ClassifyPipeline
 from edge.runtime.errors import EdgeError, InputError
-from edge.runtime.pipeline import Pipeline
 from edge.runtime.progress import track
+from edge.runtime.tasks.classify import ClassifyPipeline
+from edge.runtime.tasks.pipeline import Pipeline
 from edge.tasks import TASKS
 from edge.tasks.base import Predictions, Task
 

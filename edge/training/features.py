@@ -18,8 +18,8 @@ from edge.calibration.fuse import fuse
 from edge.models.base import Model, VqaModel
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds.host import Batch, HostFeed
+from edge.runtime.feeds.prefetch import prefetch
 from edge.runtime.folders import cache_folder
-from edge.runtime.pipeline import batches
 from edge.runtime.progress import track
 from edge.training.cache import Journal, checksum_of, load_tensors, save_tensors
 
@@ -108,7 +108,7 @@ def _adapt(model: VqaModel, images: Sequence[Path], saved: Path) -> int:
 
 def _decode(model: Model, sources: Sequence[Path]) -> Iterator[tuple[Batch, list[Path]]]:
     with closing(HostFeed(model.settings.media)) as feed:
-        yield from batches(feed, ((path, path) for path in sources), _batch_size(model))
+        yield from prefetch(feed, ((path, path) for path in sources), _batch_size(model))
 
 
 def _batch_size(model: Model) -> int:

@@ -1,7 +1,6 @@
 """Which trainer a model gets."""
 
 from edge.models.base import Model
-from edge.models.prompted import PromptedModel
 from edge.runtime.errors import EdgeError
 from edge.training.blanks import BlankTrainer
 from edge.training.captions import CaptionTrainer
@@ -19,7 +18,7 @@ TRAINERS: dict[str, type[Trainer]] = {
 
 
 def trainer_class(model: type[Model]) -> type[Trainer]:
-    if issubclass(model, PromptedModel):
+    if not model.trainable:
         raise EdgeError(
             f"{model.name} is neither trained nor pruned here; export it, and give the bundle to a small "
             "model's `edge train --teacher`"

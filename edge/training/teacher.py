@@ -16,10 +16,10 @@ from edge.datasets.rows import NoHeaderError, read_lines
 from edge.runtime.bundle import MANIFEST, Bundle
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import cache_folder
-from edge.runtime.loading import load
+from edge.runtime.loader import load
 from edge.runtime.media import Clips, Images, Media, PhotosOrClips, media_of
-from edge.runtime.pipeline import Result
 from edge.runtime.progress import track
+from edge.runtime.tasks.results import Result
 from edge.runtime.text import MAX_CHARACTERS
 from edge.tasks import task_named
 from edge.training.cache import Journal

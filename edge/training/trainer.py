@@ -84,7 +84,7 @@ class Trainer(ABC):
             if weight.requires_grad:
                 weight.data = weight.data.half().float()  # Halves the checkpoint, before it is measured.
         Checkpoint(model, None, record, policy=self.policy).save(self._out)
-        if any(stage.quantizable for stage in model.stages().values()):
+        if any(stage.scheme for stage in model.stages().values()):
             try:
                 config = self.calibrate(model, budget)
             except EdgeError as error:

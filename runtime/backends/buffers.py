@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.runtime.backends.contract import Tensor
+from edge.runtime.backends.device_memory import side_by_side, total_bytes
 from edge.runtime.bundle import StageSpec, TensorSpec
 from edge.runtime.errors import EdgeError
 from edge.runtime.gpu import DeviceArray, Gpu, call
@@ -30,14 +31,20 @@ class StageBuffers:
         self._mapped = mapped
         self._staging: dict[str, np.ndarray] = {}
         self._staging_read = gpu.event()
-        self._inputs: Buffers = {}
-        for key, tensor in spec.inputs.items():
-            if mapped:
-                self._staging[key] = gpu.pinned((batch_size, *tensor.shape), tensor.dtype)
-                self._inputs[key] = gpu.mapped(self._staging[key])
-            else:
-                self._inputs[key] = gpu.zeros((batch_size, *tensor.shape), tensor.dtype)
-        self._outputs = {key: gpu.zeros((batch_size, *t.shape), t.dtype) for key, t in spec.outputs.items()}
+        if mapped:
+            self._staging = {
+                key: gpu.pinned((batch_size, *t.shape), t.dtype) for key, t in spec.inputs.items()
+            }
+            self._inputs = {key: gpu.mapped(pinned) for key, pinned in self._staging.items()}
+        else:
+            self._inputs = self._allocate(spec.inputs)
+        self._outputs = self._allocate(spec.outputs)
+
+    def extent(self, rows: int, shared_rows: int, lengths: Mapping[str, int]) -> Extent:
+        """The padded sizes that hold these."""
+        counts = rows, shared_rows if self._spec.shared else rows
+        size, shared = (min(1 << (count - 1).bit_length(), self._batch_size) for count in counts)
+        return Extent(size, shared, tuple((name, lengths[name]) for name in sorted(self._spec.max_lengths)))
 
     def inputs(self, extent: Extent) -> Buffers:
         return _views(self._inputs, self._spec.inputs, extent, self._spec.shared)
@@ -46,16 +53,14 @@ class StageBuffers:
         return _views(self._outputs, self._spec.outputs, extent, "")
 
     def fill(self, inputs: Mapping[str, Tensor]) -> Extent:
-        """Copies inputs in, and returns the padded sizes that hold them. Those not given become zeros.
+        """Copies inputs in, and returns the padded sizes that hold them.
 
         The padding is zeros too, since an index left there by an earlier call may be out of range.
         """
-        extent = self._extent_of(inputs)
+        rows = max(map(len, inputs.values()))
+        extent = self.extent(rows, len(inputs.get(self._spec.shared, ())), self._spec.lengths(inputs))
         call("cuEventSynchronize", self._staging_read)
         for name, view in self.inputs(extent).items():
-            if name not in inputs:
-                self._gpu.fill(view)
-                continue
             self._require_fit(name, value := inputs[name], view)
             if isinstance(value, np.ndarray):
                 staged = self._stage(name, value, view.shape)
@@ -73,20 +78,11 @@ class StageBuffers:
         if self._mapped:
             call("cuEventRecord", self._staging_read, self._gpu.stream)
 
-    def carry(self, rows: int, step: int) -> None:
-        """Copies outputs to inputs, as `Backend.repeat` describes."""
-        for name, buffer in self._outputs.items():
-            kind, _, target = name.partition("_")
-            if kind == "next":
-                self._gpu.copy(self._inputs[target], buffer.first(rows))
-            elif kind == "new":
-                self._gpu.copy_slots(self._inputs[target], buffer.first(rows), step)
-
-    def _extent_of(self, inputs: Mapping[str, Tensor]) -> Extent:
-        rows = max(map(len, inputs.values()))
-        counts = rows, len(inputs[self._spec.shared]) if self._spec.shared else rows
-        size, shared = (min(1 << (count - 1).bit_length(), self._batch_size) for count in counts)
-        return Extent(size, shared, tuple(sorted(self._spec.lengths(inputs).items())))
+    def _allocate(self, specs: Mapping[str, TensorSpec]) -> Buffers:
+        shapes = {
+            n: DeviceArray(0, (self._batch_size, *t.shape), np.dtype(t.dtype)) for n, t in specs.items()
+        }
+        return side_by_side(shapes, self._gpu.zeros((total_bytes(shapes),), np.uint8).pointer)
 
     def _require_fit(self, name: str, value: Tensor, view: DeviceArray) -> None:
         buffer = self._inputs[name]

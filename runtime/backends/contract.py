@@ -1,20 +1,27 @@
 """What a backend is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from edge.runtime.bundle import StageSpec, TensorSpec
+from edge.runtime.bundle import StageSpec
 from edge.runtime.errors import EdgeError
 
 MAX_BATCH = 1024
 
 Tensor = Any
 """A numpy array, or an array on the backend's device."""
+Index = tuple[slice, ...]
+
+
+class Binding(NamedTuple):
+    inputs: Mapping[str, Tensor]
+    run: Callable[[], Mapping[str, Tensor]]
+    """Starts the stage on the inputs as they are now, and gives its outputs as `Backend.run` does."""
 
 
 @dataclass(frozen=True)
@@ -41,33 +48,40 @@ class Backend(ABC):
     batch_size: int
     device: int | None = None
     """The GPU that holds its tensors, if any."""
+    static_shapes: bool = False
+    """Whether it prepares each shape, up to `batch_size` rows. If so, it prefers few calls of few shapes."""
 
     @abstractmethod
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Starts a stage on 1 to `batch_size` rows.
+        """Starts a stage on one row or more.
 
         The outputs have as many rows as the stage's first input, and are valid until that stage runs again.
         """
 
-    def repeat(self, stage: str, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """Runs a stage again each time that its outputs are asked for. Inputs not given start as zeros.
+    def bind(self, stage: str, rows: int, lengths: Mapping[str, int], shared_rows: int = 0) -> Binding:
+        """Zeroed inputs that a stage reads in place, each time that it runs.
 
-        Between runs, the output `next_X` replaces the input `X`, and `new_X` fills the next slots of the
-        cache `X`, `(rows, heads, slots, width)`, in place. The caller stops before a cache is full.
+        A backend may have one set of inputs for a stage. Then this, or `run`, overwrites the last binding.
         """
-        rows, specs = len(next(iter(inputs.values()))), self.stages[stage].inputs
-        state = {n: inputs[n] if n in inputs else self._zeros(rows, spec) for n, spec in specs.items()}
-        for step in count():
-            yield (outputs := self.run(stage, state))
-            for name, value in outputs.items():
-                kind, _, target = name.partition("_")
-                if kind == "next":
-                    state[target] = value
-                elif kind == "new":
-                    state[target][:, :, step * value.shape[2] : (step + 1) * value.shape[2]] = value
+        spec = self.stages[stage]
+        inputs = {
+            name: np.zeros((shared_rows if name == spec.shared else rows, *x.shape_at(lengths)), x.dtype)
+            for name, x in spec.inputs.items()
+        }
+        return Binding(inputs, partial(self.run, stage, inputs))
 
-    def _zeros(self, rows: int, spec: TensorSpec) -> Tensor:
-        return np.zeros((rows, *spec.shape), spec.dtype)
+    def keep(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Outputs or bound inputs, in memory that nothing overwrites. It is freed when they are dropped."""
+        return tensors
+
+    def copy(self, targets: Sequence[Tensor], to: Index, sources: Sequence[Tensor], of: Index = ()) -> None:
+        """`target[to] = source[of]` for each pair. The shapes are equal. Sources on the host fill whole rows."""
+        for target, source in zip(targets, sources, strict=True):
+            target[to] = source[of]
+
+    def clear(self, targets: Sequence[Tensor], rows: slice) -> None:
+        for target in targets:
+            target[rows] = 0
 
     def upload(self, array: np.ndarray) -> Tensor:
         """A copy on the device, which lives until the backend is closed."""

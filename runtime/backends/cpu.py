@@ -14,19 +14,25 @@ from edge.runtime.telemetry import onnxruntime_telemetry_wanted
 from edge.runtime.tracing import span
 
 _PIXELS_A_CORE = 4 * 224**2
+"""More than this at once fall out of the caches, and take longer each."""
+_BATCH_PIXELS_A_CORE = 8 * 512**2
 
 if not onnxruntime_telemetry_wanted():
     onnxruntime.disable_telemetry_events()  # For a program that imported onnxruntime before edge.
 
 
 def open_session(
-    graph: bytes | Path, as_written: bool = False, planned: bool = True
+    graph: bytes | Path, weights: Path | None = None, as_written: bool = False, planned: bool = True
 ) -> onnxruntime.InferenceSession:
     """A graph made for a GPU must run `as_written`: fused into a CPU's INT8 kernels, it could saturate.
 
-    If `planned`, each shape gets a block of memory of its own, which a transformer gains nothing from.
+    If `planned`, each shape gets a block of memory of its own, which does not pay where shapes vary.
     """
     options = onnxruntime.SessionOptions()
+    if weights:
+        # The session copies from this. Left to map the file itself, it would crash if that were overwritten.
+        data = np.memmap(weights, mode="r")
+        options.add_external_initializers_from_files_in_memory([weights.name], [data], [len(data)])
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.enable_mem_pattern = 3, planned
@@ -42,15 +48,15 @@ class CpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
         self.stages = bundle.variant(self.variant).stages
-        usual = 2 if bundle.manifest.prompt else min(max(2 * usable_cores(), 8), 32)
-        self.batch_size = options.batch_size or usual
-        # More pixels than this at once fall out of the caches, and take longer each.
-        inputs = bundle.manifest.preprocessing
+        inputs, cores = bundle.manifest.preprocessing, usable_cores()
         pixels = 1 if inputs.features else inputs.images * inputs.image_size**2
-        self._encoded_at_once = max(_PIXELS_A_CORE * usable_cores() // pixels, 1)
+        usual = min(max(2 * cores, 8), 32, max(_BATCH_PIXELS_A_CORE * cores // pixels, 2))
+        self.batch_size = options.batch_size or usual
+        self._encoded_at_once = max(_PIXELS_A_CORE * cores // pixels, 1)
+        planned = not any(stage.max_lengths for stage in self.stages.values())
         self._sessions = {
-            name: open_session(bundle.checked_path(s.file), planned=not bundle.manifest.prompt)
-            for name, s in self.stages.items()
+            name: open_session(bundle.checked_path(stage.file), bundle.weights_path(stage), planned=planned)
+            for name, stage in self.stages.items()
         }
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from edge.cpp_ext.build import KernelError
 from edge.cpp_ext.library import load_library
 from edge.runtime.backends.contract import Options
+from edge.runtime.backends.probe import Arrays, Probe, probe_failure
 from edge.runtime.gpu import DeviceArray, Gpu, Graph
-from edge.runtime.probe import Arrays, Probe, probe_failure
 
 log = logging.getLogger(__name__)
 

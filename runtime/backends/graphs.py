@@ -4,27 +4,25 @@ import logging
 import math
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from itertools import count
 
 import numpy as np
 
 from edge.runtime.backends.buffers import Buffers, Extent, StageBuffers
-from edge.runtime.backends.contract import Backend, Options, Tensor
+from edge.runtime.backends.contract import Backend, Binding, Index, Options, Tensor
+from edge.runtime.backends.device_memory import Copier, MemoryPool
 from edge.runtime.backends.graph_choice import Candidates, Race, outputs_of, time_graphs, why_no_kernels
+from edge.runtime.backends.probe import Arrays, Probe, read_probes
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import one_line
 from edge.runtime.gpu import CAPTURE_LOCK, Gpu, Graph
-from edge.runtime.probe import Arrays, Probe, read_probes
 from edge.runtime.tracing import span
 
 log = logging.getLogger(__name__)
 
 MAX_GRAPHS_PER_STAGE = 32
-MAX_CARRY_GRAPHS = 1024
-"""These only copy, so they are small. There is one for each step of each batch size."""
 _MAX_TOLERANCE = 0.9
 
 
@@ -56,7 +54,7 @@ class GraphCache:
 
 
 class GraphBackend(Backend):
-    variant = "gpu"
+    variant, static_shapes = "gpu", True
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
         self.stages = bundle.variant(self.variant).stages
@@ -69,10 +67,10 @@ class GraphBackend(Backend):
         self.gpu = Gpu(options.device)
         self._buffers: dict[str, StageBuffers] = {}
         self._graphs = {name: GraphCache(self.gpu, MAX_GRAPHS_PER_STAGE) for name in self.stages}
-        self._carries = GraphCache(self.gpu, MAX_CARRY_GRAPHS)
         try:
             self.gpu.require_format(bundle.variant(self.variant).precision)
             with self.gpu.current():
+                self._kept_memory, self._copier = MemoryPool(self.gpu), Copier(self.gpu)
                 self.batch_size = self._load(bundle, options)
                 for name, stage in self.stages.items():
                     # A Jetson's GPU does not cache mapped memory, so that suits only what it reads once.
@@ -100,17 +98,46 @@ class GraphBackend(Backend):
         return list(self._races.values())
 
     def run(self, stage: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._start(stage, {name: inputs[name] for name in self.stages[stage].inputs})[1]
+        buffers, ordered = self._buffers[stage], {name: inputs[name] for name in self.stages[stage].inputs}
+        with self.gpu.current():
+            with span("transfer"):
+                extent = buffers.fill(ordered)
+            self.replay(stage, extent)
+        return buffers.outputs(extent._replace(rows=len(next(iter(ordered.values())))))
 
-    def repeat(self, stage: str, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """Each run is two graph launches, with no copy to or from the host."""
-        extent, outputs = self._start(stage, inputs)
-        for step in count():
-            yield outputs
+    def bind(self, stage: str, rows: int, lengths: Mapping[str, int], shared_rows: int = 0) -> Binding:
+        """The inputs are the stage's own buffers, so each run is one graph launch and no copy."""
+        buffers = self._buffers[stage]
+        extent = buffers.extent(rows, shared_rows, lengths)
+        self.clear(list(buffers.inputs(extent).values()), slice(None))
+        unpadded = extent._replace(rows=rows, shared_rows=shared_rows)
+        outputs = buffers.outputs(unpadded)
+
+        def run() -> Buffers:
             with self.gpu.current():
-                key = stage, extent.rows, step
-                self._carries.get(key, partial(self._capture_carry, *key)).launch()
                 self.replay(stage, extent)
+            return outputs
+
+        return Binding(buffers.inputs(unpadded), run)
+
+    def keep(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        with self.gpu.current():
+            kept = self._kept_memory.like(tensors)
+            self._copier.copy(list(kept.values()), (), list(tensors.values()), ())
+        return kept
+
+    def copy(self, targets: Sequence[Tensor], to: Index, sources: Sequence[Tensor], of: Index = ()) -> None:
+        with self.gpu.current(), span("transfer"):
+            if not any(isinstance(source, np.ndarray) for source in sources):
+                return self._copier.copy(targets, to, sources, of)
+            (rows,) = to or (slice(None),)
+            for target, source in zip(targets, sources, strict=True):
+                self._copier.upload(target[rows], source[of])
+
+    def clear(self, targets: Sequence[Tensor], rows: slice) -> None:
+        with self.gpu.current():
+            for target in targets:
+                self.gpu.fill(target[rows])
 
     def replay(self, stage: str, extent: Extent) -> None:
         """Runs a stage on the start of its buffers, as they are."""
@@ -136,23 +163,11 @@ class GraphBackend(Backend):
     def close(self) -> None:
         with CAPTURE_LOCK, self.gpu.current():
             self.gpu.drain()
-            for graphs in (self._carries, *self._graphs.values()):
+            for graphs in self._graphs.values():
                 graphs.shrink(0)
             self._buffers.clear()
             self._unload()
         self.gpu.close()
-
-    def _start(self, stage: str, inputs: Mapping[str, Tensor]) -> tuple[Extent, Buffers]:
-        buffers, rows = self._buffers[stage], len(next(iter(inputs.values())))
-        with self.gpu.current():
-            with span("transfer"):
-                extent = buffers.fill(inputs)
-            self.replay(stage, extent)
-        return extent, buffers.outputs(extent._replace(rows=rows))
-
-    def _capture_carry(self, stage: str, rows: int, step: int) -> Graph:
-        with ExitStack() as resources:
-            return self.gpu.capture(partial(self._buffers[stage].carry, rows, step), resources)
 
     def _graph(self, stage: str, extent: Extent) -> Graph:
         return self._graphs[stage].get(extent, partial(self._prepare, stage, extent))

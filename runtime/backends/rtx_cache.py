@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from edge.runtime.engines import EngineCache
+from edge.runtime.backends.engines import EngineCache
 
 
 class RuntimeCache:

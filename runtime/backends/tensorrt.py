@@ -12,8 +12,8 @@ from edge.runtime.backends.contract import Options
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.backends.rtx_cache import RuntimeCache
 from edge.runtime.bundle import Bundle, GraphSpec, KernelSpec
-from edge.runtime.engine_builder import failure, is_rtx, logger, tensorrt
-from edge.runtime.engines import EngineCache
+from edge.runtime.backends.engine_builder import failure, is_rtx, logger, tensorrt
+from edge.runtime.backends.engines import EngineCache
 from edge.runtime.errors import EdgeError
 from edge.runtime.gpu import Graph
 

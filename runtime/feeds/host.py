@@ -26,6 +26,10 @@ class Batch:
     notes: dict[int, str] = field(default_factory=dict)
     """What a user should know of a row that was read all the same, such as that it ends early."""
 
+    def require_decoded(self, row: int) -> None:
+        if row in self.errors:
+            raise InputError(self.errors[row])
+
 
 class HostFeed:
     name = "host"

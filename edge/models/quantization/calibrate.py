@@ -21,8 +21,10 @@ from edge.runtime.media import Media
 log = logging.getLogger(__name__)
 
 MIN_IMAGES, CALIBRATION_IMAGES, CHECK_IMAGES = 16, 64, 256
+_LARGE_ENCODER = 80_000_000
+"""Weights."""
 _CHECKED_FRAMES = 256
-"""The most that a transformer is checked on. Each takes a CPU half a second."""
+"""The most that a large encoder is checked on. Each takes a CPU half a second."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def calibrate_on(
 
 def calibrate_synthetic(model: Model, budget: Budget) -> QuantConfig:
     """For random weights, whose accuracy means nothing: every layer is INT8."""
-    inputs = synthetic_inputs(model.settings.media, 1 if model.prompt else MIN_IMAGES, seed=2).numpy()
+    inputs = synthetic_inputs(model.settings.media, 1 if _is_large(model) else MIN_IMAGES, seed=2).numpy()
     return _observe(model, [(pixels, []) for pixels in inputs], budget)
 
 
@@ -98,11 +100,13 @@ def stored_quant_config(config: QuantConfig | None, budget: Budget) -> QuantConf
 
 
 def _most_checked(model: Model) -> int:
-    return (
-        max(_CHECKED_FRAMES // model.settings.preprocessing.images, MIN_IMAGES)
-        if model.prompt
-        else CHECK_IMAGES
-    )
+    if _is_large(model):
+        return max(_CHECKED_FRAMES // model.settings.preprocessing.images, MIN_IMAGES)
+    return CHECK_IMAGES
+
+
+def _is_large(model: Model) -> bool:
+    return sum(weight.numel() for weight in model.stages()["encode"].module.parameters()) > _LARGE_ENCODER
 
 
 def _observe(model: Model, samples: Sequence[Sample], budget: Budget) -> QuantConfig:

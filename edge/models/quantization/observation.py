@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from edge.calibration.int8 import TARGETS
+from edge.calibration.schemes import DenseLayers
 from edge.calibration.search import measure_sensitivity
 from edge.calibration.smoothquant import DenseObserver, measure_dense_sensitivity
 from edge.calibration.statistics import Statistics, observe
@@ -32,14 +33,14 @@ def observe_model(
     model: Model, samples: Sequence[Sample], observer: str, targets: Collection[str]
 ) -> tuple[Observed, int]:
     """Also returns how many pictures it saw."""
-    if model.prompt:
+    if any(isinstance(stage.scheme, DenseLayers) for stage in model.stages().values()):
         return _observe_dense(model, samples, targets)
     inputs, weight = _as_inputs([pixels for pixels, _ in samples]), model.settings.preprocessing.images
     log.info("calibrating on %d images", len(inputs) * weight)
     parts = torch.from_numpy(inputs).to(model.device).split(max(_BATCH // weight, 1))
     batches, found = [(part,) for part in parts], {}
     for name, stage in model.stages().items():
-        if stage.int8:
+        if stage.scheme:
             statistics = observe(stage.module, batches, observer)
             found[name] = statistics, measure_sensitivity(stage.module, statistics, targets, batches)
     return found, len(inputs) * weight
@@ -59,7 +60,11 @@ class _ObservedBackend(ReferenceBackend):
 
     def __init__(self, model: Model) -> None:
         super().__init__(stages := model.stages(), 1)
-        self.observers = {name: DenseObserver(s.module, s.dense) for name, s in stages.items() if s.dense}
+        self.observers = {
+            name: DenseObserver(stage.module, stage.scheme)
+            for name, stage in stages.items()
+            if isinstance(stage.scheme, DenseLayers)
+        }
         self.calls: dict[str, list[Inputs]] = {name: [] for name in self.observers}
         self._device, self._runs = model.device, 0
 
@@ -81,7 +86,9 @@ def _observe_dense(model: Model, samples: Sequence[Sample], targets: Collection[
     for pixels, examples in samples:
         if pictures < _PICTURES:
             asked = [e.question for e in examples if e.question][:3] or [next(stock)]
-            requests.append((pixels, ["", *asked] if model.prompt and model.prompt.instruction else asked))
+            requests.append(
+                (pixels, ["", *asked] if model.processor and model.processor.instruction else asked)
+            )
             pictures += len(pixels) if pixels.ndim == 4 else 1
     log.info("calibrating on %d images", pictures)
     backend, hardware, found = _ObservedBackend(model), {name: TARGETS[name] for name in targets}, {}
@@ -89,12 +96,11 @@ def _observe_dense(model: Model, samples: Sequence[Sample], targets: Collection[
         for _ in track(pipeline.stream(requests), "observing", len(requests)):
             pass
     for name, stage in model.stages().items():
-        if not stage.dense:
+        if not isinstance(stage.scheme, DenseLayers):
             continue
         statistics = backend.observers.pop(name).statistics()
         calls = backend.calls.pop(name)
-        found[name] = (
-            statistics,
-            measure_dense_sensitivity(stage.module, statistics, stage.dense, hardware, calls),
-        )
+        score = stage.outputs.index(stage.state["scores"]) if stage.state else None
+        noise = measure_dense_sensitivity(stage.module, statistics, stage.scheme, hardware, calls, score)
+        found[name] = statistics, noise
     return found, pictures

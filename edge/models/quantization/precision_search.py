@@ -7,6 +7,7 @@ from itertools import cycle, islice
 
 from edge.calibration.accuracy_check import AccuracyCheck, Check
 from edge.calibration.config import Precision, QuantConfig
+from edge.calibration.dense import QuantizedDense
 from edge.calibration.search import BudgetError, search
 from edge.datasets.decoding import Sample
 from edge.datasets.examples import Example
@@ -79,7 +80,12 @@ class PrecisionSearch:
     def _predict(self, target: str, config: QuantConfig | None) -> list[str | None]:
         runner: Mapping[str, Stage] | ReferenceBackend
         runner = stages = lower_stages(self._model, target, config, simulate=True)
-        if config and self._model.prompt:  # Most of the time goes on an encoder that a search seldom changes.
+        for part in (part for stage in stages.values() for part in stage.module.modules()):
+            if isinstance(part, QuantizedDense):
+                part.keep_float_weight()
+        if (
+            config and len(config.stages) > 1
+        ):  # Most of the time goes on an encoder that a search seldom changes.
             key = target, *config.targets[target].float_layers_of("encode")
             self._encoded = {key: self._encoded.get(key, [])}
             runner = _EncoderCache(stages, self._encoded[key])

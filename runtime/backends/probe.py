@@ -3,13 +3,12 @@
 import io
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from edge.runtime.backends.contract import Backend
-from edge.runtime.bundle import Bundle, StageSpec
+from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError
 
 Arrays = Mapping[str, np.ndarray]
@@ -18,7 +17,6 @@ FEW = 16
 """A row of up to so many scores may have next to no spread, so it is judged by their size."""
 _CHOSEN_FROM = {"index": "logits"}
 """The integer outputs that are the place of the largest value in another output."""
-_REPEATED_STEPS, _SAME_GRAPH_TOLERANCE = 3, 0.01
 
 
 @dataclass(frozen=True)
@@ -112,43 +110,16 @@ def check_probe(backend: Backend, bundle: Bundle) -> None:
     for name, probe in read_probes(bundle, backend.variant).items():
         stage = backend.stages[name]
         # A GPU has other kernels for a batch, which even two copies of one row put to the test.
-        most = probe.rows if backend.device is None else max(probe.rows, 2)
+        most = max(probe.rows, 2) if backend.static_shapes else probe.rows
         for rows in sorted({1, min(most, backend.batch_size)}):
             batch = probe.batch(rows)
             found = backend.fetch_all(backend.run(name, batch.inputs))
             if fault := batch.fault(found, stage.tolerance, stage.unordered):
                 raise probe_failure(name, rows, fault)
-        if backend.device is not None and (fault := _repeat_fault(backend, name, stage, batch.inputs)):
-            raise probe_failure(name, rows, fault)
 
 
 def probe_failure(stage: str, rows: int, fault: str) -> EdgeError:
     return EdgeError(f"stage {stage} fails the bundle's probe: {fault} in a batch of {rows}")
-
-
-def _repeat_fault(backend: Backend, name: str, stage: StageSpec, inputs: Arrays) -> str | None:
-    """Compares a few steps whose state stays on the device with the same steps, carried by the host."""
-    carried = {key: key.partition("_")[2] for key in stage.outputs if key.startswith(("next_", "new_"))}
-    if not carried:
-        return None
-    context = {key: value for key, value in inputs.items() if key not in carried.values()}
-    state = {key: np.zeros_like(inputs[key]) for key in carried.values()}
-    caches = {key: stage.outputs[key].shape[1] for key in carried if key.startswith("new_")}
-    steps = min([_REPEATED_STEPS, *(state[carried[key]].shape[2] // n for key, n in caches.items())])
-    on_device = [backend.fetch_all(outputs) for outputs in islice(backend.repeat(name, context), steps)]
-    for step, found in enumerate(on_device):
-        expected = backend.fetch_all(backend.run(name, state | context))
-        error = relative_error(found, expected)
-        if error > _SAME_GRAPH_TOLERANCE:
-            return f"step {step + 1} is off by {error:.1%}"
-        if error == 0 and not all(np.array_equal(found[key], value) for key, value in expected.items()):
-            return f"step {step + 1} makes another choice from the same scores"
-        for key, target in carried.items():  # From the device's outputs, so that a near tie does no harm.
-            if slots := caches.get(key):
-                state[target][:, :, step * slots : (step + 1) * slots] = found[key]
-            else:
-                state[target] = found[key]
-    return None
 
 
 def _is_best(index: np.ndarray, scores: np.ndarray) -> bool:

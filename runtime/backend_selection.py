@@ -5,10 +5,11 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 
 from edge.runtime.backends.contract import Backend, Options
+from edge.runtime.backends.probe import check_probe
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import DamagedError, EdgeError, one_line
+from edge.runtime.generation.step_check import check_steps
 from edge.runtime.gpu import require_gpu
-from edge.runtime.probe import check_probe
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ def _open(bundle: Bundle, name: str, options: Options) -> Backend:
     backend: Backend = resolve_name(target)(bundle, options)
     try:
         check_probe(backend, bundle)
+        check_steps(backend, bundle)
     except BaseException:
         backend.close()
         raise

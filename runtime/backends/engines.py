@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from edge.runtime.backends.graphs import default_batch_size
 from edge.runtime.bundle import ENGINES, Bundle, GraphSpec
-from edge.runtime.engine_builder import Limits, WorkspaceError, build_engine, is_rtx, tensorrt
+from edge.runtime.backends.engine_builder import Limits, WorkspaceError, build_engine, is_rtx, tensorrt
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.folders import cache_folder, write_file
 from edge.runtime.gpu import Gpu
@@ -35,7 +35,9 @@ class EngineCache:
         self._portable = is_rtx() and (gpu is None or gpu.capability in _RTX_CAPABILITIES)
         if gpu is None and not self._portable:
             raise UnavailableError("TensorRT needs an NVIDIA GPU to build engines")
-        graphs = _digest("".join(bundle.digest(spec.file) for spec in self._graphs).encode())
+        graphs = _digest(
+            "".join(bundle.digest(file) for spec in self._graphs for file in spec.files).encode()
+        )
         self._folders = (bundle.path / ENGINES, cache_folder(ENGINES) / graphs[:16])
         # Limits that suit a datacenter GPU must not follow a copy of the bundle to a small board.
         self._limits_file = f"limits-{_key(self._target())}.json"
@@ -65,7 +67,7 @@ class EngineCache:
 
     def engine(self, spec: GraphSpec, limits: Limits, rejected: bytes | None = None) -> bytes:
         """A graph's serialized engine, built unless a whole one other than `rejected` is cached."""
-        key = _key(self._bundle.digest(spec.file), asdict(limits), _library(), self._target())
+        key = _key(*map(self._bundle.digest, spec.files), asdict(limits), _library(), self._target())
         name = f"{Path(spec.file).stem}-{key}.engine"
         if engine := self._find(name, rejected):
             return engine
@@ -91,7 +93,7 @@ class EngineCache:
 
     def _build(self, spec: GraphSpec, limits: Limits) -> bytes:
         log.info("building the engine of %s for batches up to %d", spec.file, limits.max_batch)
-        graph = self._bundle.checked_path(spec.file)
+        graph, *_ = [self._bundle.checked_path(file) for file in spec.files]
         try:
             return build_engine(graph, spec, limits, self._portable, self._precision == "fp8")
         except WorkspaceError:

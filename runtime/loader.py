@@ -2,26 +2,27 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tokenizers import Tokenizer
 
+from edge.runtime.backend_selection import open_backend
 from edge.runtime.backends.contract import Backend, Options
-from edge.runtime.backends.selection import open_backend
-from edge.runtime.blank import BlankPipeline
-from edge.runtime.bundle import LABELS, TOKENIZER, Bundle, Manifest
-from edge.runtime.caption import CaptionPipeline
-from edge.runtime.classify import ClassifyPipeline
+from edge.runtime.bundle import LABELS, TOKENIZER, Bundle, Manifest, ProcessorSpec
 from edge.runtime.errors import EdgeError
 from edge.runtime.feeds import open_feed
 from edge.runtime.feeds.host import HostFeed
 from edge.runtime.media import media_of
-from edge.runtime.pipeline import Pipeline
-from edge.runtime.prompted import PromptedPipeline
-from edge.runtime.prompts import Prompt
-from edge.runtime.vqa import VqaPipeline
+from edge.runtime.tasks.blank import BlankPipeline
+from edge.runtime.tasks.caption import CaptionPipeline
+from edge.runtime.tasks.chat import ChatPipeline
+from edge.runtime.tasks.classify import ClassifyPipeline
+from edge.runtime.tasks.pipeline import Pipeline, QuestionUse
+from edge.runtime.tasks.vqa import VqaPipeline
 
 log = logging.getLogger(__name__)
 
@@ -38,22 +39,23 @@ def require_known_task(bundle: Bundle) -> None:
         raise EdgeError(f"{bundle.path} is for the task {task!r}, which this edge does not run; upgrade edge")
 
 
-def question_use(manifest: Manifest) -> Literal["required", "optional", "refused"]:
-    if issubclass(_PIPELINES[manifest.task], VqaPipeline):
-        return "required"
-    return "optional" if manifest.prompt else "refused"
+def question_use(manifest: Manifest) -> QuestionUse:
+    if manifest.processor:
+        return "optional" if manifest.processor.instruction else "required"
+    return _PIPELINES[manifest.task].question_use
 
 
 def make_pipeline(
     task: str,
-    prompt: Prompt | None,
+    processor: ProcessorSpec | None,
     backend: Backend,
     feed: HostFeed,
     tokenizer: Tokenizer,
     labels: Sequence[str],
+    cache_bytes: int = 0,
 ) -> Pipeline[Any]:
-    if prompt:
-        return PromptedPipeline(backend, feed, tokenizer, prompt)
+    if processor:
+        return ChatPipeline(backend, feed, tokenizer, processor, cache_bytes)
     return _PIPELINES[task](backend, feed, tokenizer, labels)
 
 
@@ -65,12 +67,16 @@ def load(
     batch_size: int | None = None,
     feed: str = "auto",
     kernels: bool = True,
+    prefix_cache: float = 96,
 ) -> Any:
     """The pipeline for a bundle's task, on the named backend or the first that answers its probe correctly.
 
     `device` is the GPU's index. `feed` is `auto`, `dali`, `nvidia` or `host`. Without `kernels`, a GPU
-    backend never tries the C++ kernels.
+    backend never tries the C++ kernels. `prefix_cache` is the MiB that a transformer may keep of the pictures
+    that it saw last, for later questions about them.
     """
+    if not 0 <= prefix_cache < math.inf:
+        raise EdgeError(f"the prefix cache must be 0 MiB or more, not {prefix_cache}")
     bundle = Bundle(path)
     manifest = bundle.manifest
     require_known_task(bundle)
@@ -78,11 +84,16 @@ def load(
         log.warning("%s has random weights: it is for timing, and its answers mean nothing", path)
     tokenizer = Tokenizer.from_buffer(bundle.read(TOKENIZER))
     labels = json.loads(bundle.read(LABELS))
-    runner = open_backend(bundle, backend, Options(device, batch_size, kernels))
-    try:
+    with ExitStack() as on_failure:
+        runner = on_failure.enter_context(
+            closing(open_backend(bundle, backend, Options(device, batch_size, kernels)))
+        )
         inputs = open_feed(feed, media_of(manifest.preprocessing), runner.batch_size, runner.device)
-    except BaseException:
-        runner.close()
-        raise
+        on_failure.callback(inputs.close)
+        cache_bytes = int(prefix_cache * 2**20)
+        pipeline = make_pipeline(
+            manifest.task, manifest.processor, runner, inputs, tokenizer, labels, cache_bytes
+        )
+        on_failure.pop_all()
     log.info("%s backend, %s, %s feed", runner.name, bundle.variant(runner.variant).precision, inputs.name)
-    return make_pipeline(manifest.task, manifest.prompt, runner, inputs, tokenizer, labels)
+    return pipeline

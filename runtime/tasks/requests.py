@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edge.runtime.errors import InputError
-from edge.runtime.pipeline import Pipeline
-from edge.runtime.records import as_record
-from edge.runtime.vqa import Answer
+from edge.runtime.tasks.pipeline import Pipeline
+from edge.runtime.tasks.question import Question
+from edge.runtime.tasks.records import as_record
+from edge.runtime.tasks.results import Answer
 
 
 class Request(NamedTuple):
     name: str
     source: str | Path | InputError
-    questions: Sequence[str]
+    questions: Sequence[Question]
 
 
 def records_of(pipeline: Pipeline[Any], requests: Iterable[Request]) -> Iterator[dict[str, Any]]:
@@ -23,5 +24,5 @@ def records_of(pipeline: Pipeline[Any], requests: Iterable[Request]) -> Iterator
     stream = pipeline.stream((request.source, request.questions) for request in ahead)
     for results, request in zip(stream, behind, strict=True):
         for question, result in zip(request.questions, results, strict=True):
-            asked = {"question": question} if isinstance(result, Answer) else {}
+            asked = {"question": question.text} if isinstance(result, Answer) else {}
             yield {"input": request.name, **asked, **as_record(result)}

@@ -1,6 +1,5 @@
-"""What the pretrained transformers have in common: they write text from a picture and a prompt."""
+"""What the pretrained vision-language models have in common: they write text from pictures and a prompt."""
 
-import hashlib
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -11,24 +10,28 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor, nn
 
 from edge.calibration.dense import Dense
+from edge.calibration.schemes import DenseLayers
 from edge.models.backbone import Normalize
 from edge.models.base import Model, Settings, Stage, Vocabulary, require_range
-from edge.models.hub import Names, Saved
-from edge.models.search import Decoder, step_stage
-from edge.models.transformer import Shape, VisionEncoder
+from edge.models.beam_search import step_stage
+from edge.models.saved_model import Names, SavedModel
+from edge.models.transformer.blocks import Sizes
+from edge.models.transformer.decoder import TransformerDecoder
+from edge.models.transformer.vision import VisionTransformer
+from edge.runtime.bundle import ProcessorSpec
 from edge.runtime.errors import EdgeError, one_line
-from edge.runtime.prompts import PADDING, Prompt
+from edge.runtime.processors.base import PADDING
+from edge.runtime.text import required_token
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _MAX_STAGE_WEIGHTS = 500_000_000
-"""An ONNX file holds under 2 GiB."""
 
 
 @dataclass(frozen=True)
-class PromptedSettings(Settings):
+class VlmSettings(Settings):
     beams: int = 1
     max_tokens: int = 20
-    """Of the text that it writes."""
+    """Of an answer or a caption."""
     question_tokens: int = 128
     # The rest, and `image_size`, are read from the model's own files.
     filter: str = "bicubic"
@@ -55,7 +58,7 @@ class PromptedSettings(Settings):
                 raise EdgeError(f"{name} must be positive, not {value}")
         require_range("beams", self.beams, 1, 16)
         require_range("max_tokens", self.max_tokens, 1, min(512, self.positions))
-        require_range("question_tokens", self.question_tokens, 16, min(2048, self.positions - 2))
+        require_range("question_tokens", self.question_tokens, 16, self.positions - 2)
         if self.dropped or self.filter not in _FILTERS.values():
             raise EdgeError(f"dropped must be empty, and filter one of {', '.join(_FILTERS.values())}")
         if (
@@ -65,104 +68,118 @@ class PromptedSettings(Settings):
         ):
             raise EdgeError("the patches must divide the image, and the heads their widths")
         for name in ("vision", "text"):
-            shape = self.shape(name, "")
-            if shape.layers * shape.width * (3 * shape.width + 3 * shape.inner) > _MAX_STAGE_WEIGHTS:
+            sizes = self.sizes(name)
+            if sizes.layers * sizes.width * (3 * sizes.width + 3 * sizes.inner) > _MAX_STAGE_WEIGHTS:
                 raise EdgeError(f"the {name} model is over the limit of {_MAX_STAGE_WEIGHTS:,} weights")
 
-    def shape(self, tower: str, kind: str) -> Shape:
-        sizes = ("width", "layers", "heads", "inner", "eps")
-        return Shape(**{size: getattr(self, f"{tower}_{size}") for size in sizes}, kind=kind)
+    @property
+    def max_reply_tokens(self) -> int:
+        """The most that a request may ask for."""
+        return self.max_tokens
+
+    def sizes(self, part: str) -> Sizes:
+        return Sizes(*(getattr(self, f"{part}_{size}") for size in Sizes._fields))
 
 
-def tower_settings(tower: str, config: Mapping[str, Any], eps: str = "layer_norm_eps") -> dict[str, Any]:
-    return {ours: config[theirs] for ours, theirs in _config_keys(tower, eps).items()}
+def settings_from_config(part: str, config: Any, eps: str = "layer_norm_eps") -> dict[str, Any]:
+    """From transformers' config of the `vision` or the `text` part."""
+    return {ours: getattr(config, theirs) for ours, theirs in _config_keys(part, eps).items()}
 
 
-def tower_config(tower: str, settings: PromptedSettings, eps: str = "layer_norm_eps") -> dict[str, Any]:
-    return {theirs: getattr(settings, ours) for ours, theirs in _config_keys(tower, eps).items()}
+def config_from_settings(part: str, settings: VlmSettings, eps: str = "layer_norm_eps") -> dict[str, Any]:
+    return {theirs: getattr(settings, ours) for ours, theirs in _config_keys(part, eps).items()}
 
 
-def _config_keys(tower: str, eps: str) -> dict[str, str]:
+def _config_keys(part: str, eps: str) -> dict[str, str]:
     sizes = {"width": "hidden_size", "layers": "num_hidden_layers", "heads": "num_attention_heads"}
     sizes |= {"inner": "intermediate_size", "eps": eps}
-    keys = {f"{tower}_{ours}": theirs for ours, theirs in sizes.items()}
-    if tower == "vision":
+    keys = {f"{part}_{ours}": theirs for ours, theirs in sizes.items()}
+    if part == "vision":
         return keys | {"image_size": "image_size", "patch": "patch_size"}
     return keys | {"words": "vocab_size", "positions": "max_position_embeddings"}
 
 
-class PromptedModel(Model):
+class VisionLanguageModel(Model):
     """`encode` reads the pictures, `prefill` reads the prompts beside them, and `decoder` writes."""
 
+    trainable = False
     architecture: ClassVar[str]
     """Its class in transformers."""
     names: ClassVar[Names]
     special_tokens: ClassVar[tuple[str, ...]]
-    """Those that its prompt needs."""
+    """Those that its processor needs."""
+    step_scheme: ClassVar[DenseLayers] = DenseLayers(on_gpu="weights")
 
-    decoder: Decoder
-    prompt: Prompt
+    decoder: TransformerDecoder
+    processor: ProcessorSpec
 
-    def __init__(self, settings: PromptedSettings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: VlmSettings, vocabulary: Vocabulary) -> None:
         super().__init__(settings, vocabulary)
         if vocabulary.tokenizer.get_vocab_size() > settings.words:
             raise EdgeError(f"the tokenizer of {settings.backbone} has more words than its model")
+        for text in self.special_tokens:
+            self.token(text)
 
     @classmethod
     @abstractmethod
-    def read_config(cls, saved: Saved) -> dict[str, Any]:
+    def read_config(cls, saved: SavedModel) -> dict[str, Any]:
         """The settings that the files fix. It refuses what the modules cannot compute."""
 
     @abstractmethod
     def their_config(self) -> dict[str, Any]:
         """The reverse, for the benchmark's peer."""
 
-    @property
-    def vision_encoder(self) -> VisionEncoder:
-        return next(part for part in self.modules() if isinstance(part, VisionEncoder))
-
     @abstractmethod
     def first_stages(self) -> tuple[Stage, Stage]:
-        """`encode` and `prefill`. The second says for itself whether it is quantized."""
+        """`encode` and `prefill`. The second says for itself how it is quantized."""
+
+    @property
+    def vision_transformer(self) -> VisionTransformer:
+        return next(part for part in self.modules() if isinstance(part, VisionTransformer))
 
     def stages(self) -> dict[str, Stage]:
         encode, prefill = self.first_stages()
-        step = step_stage(self.decoder, self.settings.beams, self.settings.max_tokens)
+        step = step_stage(self.decoder, self.settings.beams, self.settings.max_reply_tokens, growing=True)
+        prompt_tokens = prefill.lengths.get("prefix", prefill.lengths["tokens"])
+        step_lengths = {**step.lengths, "tokens": prompt_tokens}
         return {
-            "encode": replace(encode, dense="pictures"),
-            "prefill": replace(prefill, own_rows=("pictures",), shared="pictures"),
-            "step": replace(step, dense="step", lengths=prefill.lengths),
+            "encode": replace(encode, int8=DenseLayers(static_scales=True)),
+            "prefill": replace(prefill, own_rows=("pictures",), shared="pictures", chaotic=True),
+            "step": replace(step, int8=self.step_scheme, lengths=step_lengths, chaotic=True),
         }
 
     @classmethod
-    def published(cls, changes: Mapping[str, str]) -> tuple["PromptedModel", str]:
-        """The model that `backbone` names, and where it came from."""
+    def published(cls, changes: Mapping[str, str]) -> tuple["VisionLanguageModel", str]:
         asked: Any = cls.defaults.changed({k: v for k, v in changes.items() if k in ("backbone", "revision")})
-        saved = Saved(asked.backbone, asked.revision)
-        saved.require_architecture(cls.architecture)
-        processing = saved.image_processing()
+        saved = SavedModel(asked.backbone, asked.revision, cls.architecture)
+        processing = saved.image_processor()
         try:
-            fixed: dict[str, Any] = cls.read_config(saved) | {"filter": _FILTERS[processing["resample"]]}
-            normalize = Normalize(list(processing["image_mean"]), list(processing["image_std"]))
+            fixed: dict[str, Any] = cls.read_config(saved) | {"filter": _FILTERS[processing.resample]}
+            normalize = Normalize(list(processing.image_mean), list(processing.image_std))
             saved.require(processing, do_normalize=True, do_rescale=True)
             if taken := sorted(fixed.keys() & changes.keys()):
                 raise EdgeError(f"{taken[0]} is fixed by the weights of {saved.source}")
-            most = {"question_tokens": min(asked.question_tokens, fixed["positions"] - 2)}
-            settings = replace(replace(asked, **fixed | most).changed(changes), revision="")
+            defaults = {
+                "question_tokens": min(asked.question_tokens, fixed["positions"] // 2),
+                "beams": saved.generation_config.num_beams or 1,
+            }
+            settings = replace(replace(asked, **fixed | defaults).changed(changes), revision="")
         except (KeyError, TypeError, AttributeError) as error:
             raise EdgeError(f"cannot read the settings of {saved.source}: {one_line(error)}") from error
-        model = cls(settings, Vocabulary(saved.tokenizer(), []))
+        model = cls(settings, saved.vocabulary())
         saved.load(model, cls.names)
-        model.vision_encoder.normalize = normalize
+        model.vision_transformer.normalize = normalize
         return model.eval().requires_grad_(False), saved.origin
 
     @classmethod
     @torch.no_grad()
-    def seeded(cls, settings: Any) -> "PromptedModel":
+    def seeded(cls, settings: Any) -> "VisionLanguageModel":
         """With random weights, and made-up words of which a text has about as many as of the real ones."""
         known = ["<unk>", *cls.special_tokens]
         words = [*known, *(f"w{index}" for index in range(len(known), settings.words))]
-        tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+        # It reads every word as its last, since a question of nothing but "<unk>" would be refused.
+        vocabulary = {word: index for index, word in enumerate(words)}
+        tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=words[-1]))
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Whitespace(), pre_tokenizers.Digits(True)]
         )
@@ -172,17 +189,8 @@ class PromptedModel(Model):
                 part.weight.normal_(0, 0.7 * part.weight.shape[1] ** -0.5)
         return model.eval().requires_grad_(False)
 
-    def fingerprint(self) -> str:
-        """The same for the same weights, however they were saved."""
-        digest = hashlib.sha256()
-        for weight in self.state_dict().values():
-            digest.update(weight.cpu().contiguous().numpy().data)
-        return digest.hexdigest()
-
     def token(self, text: str) -> int:
-        if (found := self.vocabulary.tokenizer.token_to_id(text)) is None:
-            raise EdgeError(f"the tokenizer of {self.settings.backbone} lacks the token {text}")
-        return found
+        return required_token(self.vocabulary.tokenizer, text)
 
 
 def example_tokens(embedding: nn.Embedding, rows: int, length: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""The parts that transformers are composed from: attention, MLPs, norms, blocks, and a vision encoder."""

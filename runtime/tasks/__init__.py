@@ -1,0 +1,1 @@
+"""A pipeline for each task: what `edge.load` gives, and the results that it returns."""

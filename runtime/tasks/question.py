@@ -1,0 +1,35 @@
+"""What is asked about an input."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from edge.runtime.generation.reply import OnDelta
+from edge.runtime.generation.sampling import GREEDY, SamplingParams
+
+
+@dataclass(frozen=True)
+class Question:
+    """Wherever a question may be a text, it may be one of these. With no text, it asks for a caption or a class."""
+
+    text: str = ""
+    choices: Sequence[str] = ()
+    """If there are any, the answer is one of them, and each gets a probability."""
+    sampling: SamplingParams = field(default_factory=lambda: GREEDY, repr=False, hash=False)
+    on_delta: OnDelta | None = field(default=None, repr=False, compare=False)
+    """Called with each piece of the text, by a model that can stream. It must not use the pipeline."""
+
+
+def as_question(question: Any, choices: Sequence[str] | None = None) -> Question:
+    """`choices` are for a question that has none of its own."""
+    if not isinstance(question, Question):
+        return Question(question, choices or ())
+    return Question(question.text, question.choices or choices or (), question.sampling, question.on_delta)
+
+
+def is_one_question(asked: object) -> bool:
+    return isinstance(asked, str) or not isinstance(asked, Iterable)
+
+
+def as_questions(asked: Any, choices: Sequence[str] | None = None) -> list[Question]:
+    return [as_question(question, choices) for question in ([asked] if is_one_question(asked) else asked)]
