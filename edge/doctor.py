@@ -24,8 +24,8 @@ from edge.cpp_ext.build import KernelError, find_nvcc
 from edge.cpp_ext.library import load_library
 from edge.runtime.backend_selection import AUTO, BACKENDS, open_backend, ruled_out
 from edge.runtime.backends.contract import Options
-from edge.runtime.bundle import Bundle
 from edge.runtime.backends.engine_builder import is_rtx, tensorrt
+from edge.runtime.bundle import Bundle
 from edge.runtime.errors import DamagedError, EdgeError, UnavailableError, one_line
 from edge.runtime.feeds import open_feed
 from edge.runtime.gpu import Gpu, call

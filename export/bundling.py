@@ -23,6 +23,7 @@ from edge.models.base import Stage
 from edge.models.checkpoint import Checkpoint, write_vocabulary
 from edge.models.lowering import describe, lower_stage, variant_of
 from edge.runtime.backends.cpu import open_session
+from edge.runtime.backends.engines import build_engines
 from edge.runtime.backends.probe import Arrays
 from edge.runtime.bundle import (
     REPORT,
@@ -36,7 +37,6 @@ from edge.runtime.bundle import (
     check_destination,
     write_manifest,
 )
-from edge.runtime.backends.engines import build_engines
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.folders import Draft, replacing_folder
 from edge.runtime.gpu import require_gpu

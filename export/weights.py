@@ -10,7 +10,7 @@ from onnxscript import ir
 
 from edge.export import blocks
 
-_LEAST_BYTES = 1 << 16
+_LEAST_BYTES = 1 << 12
 _ALIGNMENT = 64
 _READ_AS_STORED = ("Gemm", "Gather", "DequantizeLinear")
 """Simplifying a graph never changes the weights of these operators."""

@@ -349,6 +349,20 @@ def blip_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def stored_format_2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format-2")
+    shutil.unpack_archive(Path(__file__).parent / "stored/format-2.tar.xz", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_bundle(stored_format_2, tmp_path_factory):
+    """A tiny SmolVLM with random weights, in float."""
+    checkpoint, folder = stored_format_2 / "smolvlm/checkpoint", tmp_path_factory.mktemp("chat")
+    return export(checkpoint, folder, "--target", "cpu", model="video_smolvlm")
+
+
+@pytest.fixture(scope="session")
 def smol_folder(tmp_path_factory):
     from tests.transformers_models import save_smolvlm
 

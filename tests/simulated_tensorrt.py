@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorrt_rtx as real
 
-from edge.runtime import engine_builder, engines
+from edge.runtime.backends import engine_builder, engines
 from edge.runtime.backends import tensorrt as backend
 from edge.runtime.backends.cpu import open_session
 

@@ -8,7 +8,7 @@ import pytest
 
 import edge
 from edge.runtime import folders
-from edge.runtime.bundle import Bundle, write_bundle
+from edge.runtime.bundle import Bundle, check_destination, write_manifest
 
 
 def contents(folder):
@@ -20,7 +20,10 @@ def contents(folder):
 def rewrite(folder, extra):
     manifest = Bundle(folder).manifest
     files = {name: data for name, data in contents(folder).items() if name.startswith(("cpu/", "gpu/"))}
-    write_bundle(folder, manifest, files | extra, "new report")
+    with folders.replacing_folder(folder, check_destination(folder)) as draft:
+        for name, data in (files | extra | {"report.html": b"new report"}).items():
+            draft.write(name, data)
+        write_manifest(draft, manifest)
 
 
 def edit_manifest(folder, change):
@@ -99,3 +102,24 @@ def test_a_write_that_stops_midway_leaves_the_earlier_bundle(bundle_copy, monkey
     with pytest.raises(raised):
         rewrite(bundle_copy, {})
     assert contents(bundle_copy) == before and list(bundle_copy.parent.iterdir()) == [bundle_copy]
+
+
+def test_the_id_changes_with_the_contents(bundle_copy):
+    rewrite(bundle_copy, {})
+    first = Bundle(bundle_copy).id
+    rewrite(bundle_copy, {})
+    assert Bundle(bundle_copy).id == first
+    rewrite(bundle_copy, {"labels.json": b"[]"})
+    assert Bundle(bundle_copy).id != first
+
+
+def test_a_killed_writers_draft_is_cleared_and_a_live_ones_is_not(tmp_path):
+    (abandoned := tmp_path / ".out.0123abcd.partial").mkdir()
+    with folders.replacing_folder(tmp_path / "out", ["a"]) as live:
+        live.write("a", b"second")
+        folders.write_folder(tmp_path / "out", {"a": b"first"}, ["a"])
+        (tmp_path / "out/notes").write_bytes(b"added meanwhile")
+    assert not abandoned.exists() and contents(tmp_path) == {
+        "out/a": b"second",
+        "out/notes": b"added meanwhile",
+    }

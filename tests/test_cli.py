@@ -1,7 +1,9 @@
 """`edge run`, `eval`, `bench` and `models`."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -123,3 +125,8 @@ def test_bench_times_every_system_in_both_scopes(cli, bundle):
 @needs_torch
 def test_models_lists_settings(cli):
     assert "vqa_relation" in (out := cli("models").out) and "top_regions=6" in out
+
+
+def test_the_version_is_the_changelogs_latest(cli):
+    latest = re.search(r"## (\S+)", (Path(__file__).parents[1] / "CHANGELOG.md").read_text())[1]
+    assert cli("--version").out == f"edge {latest}\n"

@@ -163,13 +163,14 @@ def test_the_cut_graph_with_the_kernels_between_gives_the_same(exported, emulate
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, the backend's tests build and run engines")
 def test_tensorrt_builds_the_functions_and_the_pieces(exported, tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    from edge.models.lowering import describe
+    from edge.models.lowering import describe, example_arrays
     from edge.runtime.backends.engine_builder import Limits, build_engine
 
     _, model, steps, graphs = exported
+    whole = Stage(torch.nn.Identity(), example, ())
     jobs = [(graphs[step.file], step) for step in steps if isinstance(step, GraphSpec)]
     for graph, spec in [
-        (model, GraphSpec("both.onnx", describe(Stage(torch.nn.Identity(), example, ())).inputs, {})),
+        (model, GraphSpec("both.onnx", describe(whole, example_arrays(whole, 1), {}).inputs, {})),
         *jobs,
     ]:
         (path := tmp_path / "graph.onnx").write_bytes(graph.SerializeToString())

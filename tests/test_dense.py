@@ -8,13 +8,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from edge.calibration.dense import Dense, QuantizedDense, lower_dense
+from edge.calibration.dense import Dense, QuantizedDense, Smoothing, rotated
 from edge.calibration.int8 import TARGETS
+from edge.calibration.schemes import DenseLayers
 from edge.calibration.smoothquant import DenseObserver, measure_dense_sensitivity
-from edge.models.transformer import RmsNorm, Shape, Tower, hiding
+from edge.models.transformer.attention import AttentionInputs, SelfAttention, additive_mask
+from edge.models.transformer.blocks import PreNormBlock, RMSNorm, SwiGLU
 from tests.conftest import HAS_GPU
 
 SIMULATED = {name: replace(target, dtype=torch.float32) for name, target in TARGETS.items()}
+SCHEMES = {
+    "pictures": DenseLayers(static_scales=True),
+    "prompt": DenseLayers(),
+    "step": DenseLayers(on_gpu="weights"),
+}
+
+
+def lower_dense(module, target, statistics, work, float_layers):
+    return SCHEMES[work].lower(module, target, statistics, float_layers)
 
 
 def layer(seed=0, outputs=48, norm=None):
@@ -25,7 +36,7 @@ def layer(seed=0, outputs=48, norm=None):
 
 
 def observed(module, x, work):
-    observer = DenseObserver(module, work)
+    observer = DenseObserver(module, SCHEMES[work])
     with observer.watching():
         for part in x.split(1):
             module(part)
@@ -56,6 +67,15 @@ def test_outlying_channels_cost_little(seed, target, work, normed):
     assert error(lowered(x[16:]), module(x[16:])) < (0.06 if target == "fp8" else 0.03)
 
 
+def test_a_rotation_tames_an_outlier_with_no_calibration():
+    dense, x = layer(), torch.randn(8, 40, 64)
+    x[..., 3] *= 40
+    dense.weight[:, 3] /= 40
+    torch.testing.assert_close(rotated(dense)(x), dense(x), atol=1e-4, rtol=0)
+    plain, turned = (QuantizedDense(d, None, None, SIMULATED["gpu"], False) for d in (dense, rotated(dense)))
+    assert error(turned(x), dense(x)) < 0.6 * error(plain(x), dense(x))
+
+
 def test_a_layer_with_outlying_tokens_gets_a_scale_for_each():
     module, x = nn.Sequential(layer()), torch.randn(16, 200, 64)
     assert observed(module, x, "pictures").ranges["0"]
@@ -84,7 +104,9 @@ def test_neighbouring_weights_cannot_saturate_avx2():
 def test_sensitivity_predicts_each_layers_error():
     module, x = nn.Sequential(layer(0, 64), nn.GELU(), layer(1)), torch.randn(16, 50, 64)
     statistics = observed(module, x, "prompt")
-    noise = measure_dense_sensitivity(module, statistics, "prompt", {"fp8": TARGETS["fp8"]}, [(x,)])["fp8"]
+    noise = measure_dense_sensitivity(module, statistics, SCHEMES["prompt"], {"fp8": TARGETS["fp8"]}, [(x,)])[
+        "fp8"
+    ]
     for name, other in (("0", "2"), ("2", "0")):
         found, expected = lower_dense(module, SIMULATED["fp8"], statistics, "prompt", [other])(x), module(x)
         assert noise[name] == pytest.approx(
@@ -94,14 +116,15 @@ def test_sensitivity_predicts_each_layers_error():
 
 def test_fp16_holds_large_states_and_hidden_rows():
     torch.manual_seed(0)
-    tower, x = Tower(Shape(32, 1, 4, 32, 1e-5, "llama", 2)).requires_grad_(False), torch.randn(1, 5, 32)
-    for part in tower.modules():
+    attention = SelfAttention(32, 4, 2, bias=False, norm=RMSNorm(32, 1e-5))
+    block, x = PreNormBlock(attention, SwiGLU(32, 32, RMSNorm(32, 1e-5))), torch.randn(1, 5, 32)
+    for part in block.requires_grad_(False).modules():
         if isinstance(part, Dense):
             nn.init.normal_(part.weight, std=0.2)
     x[0, 0, 0], seen = 30_000, torch.ones(5, 5).tril(-1).bool()[None, None]
-    expected = tower(x, hiding(seen, x))[0]
-    found = tower.half()(x.half(), hiding(seen, x.half()))[0]
-    assert found.isfinite().all() and RmsNorm(32, 1e-5).half()(x.half())[0, 0, 0] > 5
+    expected = block(x, AttentionInputs(additive_mask(seen, x)))[0]
+    found = block.half()(x.half(), AttentionInputs(additive_mask(seen, x.half())))[0]
+    assert found.isfinite().all() and RMSNorm(32, 1e-5).half()(x.half())[0, 0, 0] > 5
     torch.testing.assert_close(found[:, 1:].float(), expected[:, 1:], atol=0.05, rtol=0.01)
 
 
@@ -120,7 +143,7 @@ def test_the_cuda_backends_kernels_equal_the_simulation(target, limit, step):
         pytest.skip("this GPU has no FP8")
     device, x = "cuda" if HAS_GPU else "cpu", torch.randn(2, 35, 64).half()
     quantized = QuantizedDense(
-        layer(), torch.randn(64) / 9, torch.rand(64) + 0.5, limit, TARGETS[target], step
+        layer(), Smoothing(torch.randn(64) / 9, torch.rand(64) + 0.5), limit, TARGETS[target], step
     )
     expected = quantized(x)
     found = use_dense_kernels(quantized).to(device)(x.to(device)).cpu()

@@ -13,7 +13,8 @@ import pytest
 
 import edge
 from edge import doctor
-from edge.runtime import engines, tracing
+from edge.runtime import tracing
+from edge.runtime.backends import engines
 from edge.runtime.bundle import Bundle
 from tests.conftest import COLOURS, HAS_GPU, Outcome
 

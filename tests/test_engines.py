@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import edge
-from edge.runtime import engines
-from edge.runtime.bundle import Bundle, GraphSpec, TensorSpec
+from edge.runtime.backends import engines
 from edge.runtime.backends.engine_builder import Limits, build_engine, logger, tensorrt
 from edge.runtime.backends.engines import EngineCache
+from edge.runtime.bundle import Bundle, GraphSpec, TensorSpec
 from tests.conftest import HAS_GPU
 
 pytest.importorskip("tensorrt_rtx")

@@ -44,7 +44,7 @@ def test_the_int8_graph_does_what_was_simulated(bundle, checkpoint, photos, targ
     expected = run_stage(
         lower_stages(saved.model, target, saved.quant_config, simulate=True)["encode"], inputs
     )
-    session = open_session((bundle / target / "encode.onnx").read_bytes(), as_written=target == "gpu")
+    session = open_session(bundle / target / "encode.onnx", as_written=target == "gpu")
     assert relative_error({"regions": session.run(None, inputs)[0]}, expected) < 0.06
 
 

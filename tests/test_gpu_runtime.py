@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import edge
-from edge.runtime import engines, read_image
-from edge.runtime.backends import graphs
-from edge.runtime.bundle import Bundle
+from edge.runtime import read_image
+from edge.runtime.backends import engines, graphs
 from edge.runtime.backends.engine_builder import Limits
+from edge.runtime.bundle import Bundle
 from edge.runtime.gpu import Gpu
 from tests.conftest import COLOURS
 

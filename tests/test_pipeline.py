@@ -1,6 +1,9 @@
 """The Python interface."""
 
 import itertools
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -115,3 +118,93 @@ def test_a_closed_pipeline_says_so(bundle, photos):
 def test_bad_options_are_refused(bundle, options):
     with pytest.raises(edge.EdgeError, match=str(*options.values())):
         edge.load(bundle, **options)
+
+
+def test_a_question_with_no_known_word_is_refused(vqa, photos):
+    for question in ("Είναι κόκκινο;", "这是什么颜色"):
+        with pytest.raises(edge.InputError, match="knows no word"):
+            vqa.answer(photos[0], question)
+
+
+def test_unknown_words_are_named(vqa, photos, cli, bundle):
+    assert vqa.answer(photos[0], COLOUR).unknown_words == ()
+    assert vqa.answer(photos[0], "What Hue, what Hue is it?").unknown_words == ("Hue",)
+    assert cli("run", bundle, photos[0], "-q", "What hue is it?", "--json").lines[0]["unknown_words"] == [
+        "hue"
+    ]
+    assert "does not know these words: tint" in cli("run", bundle, photos[0], "-q", "What tint is it?").err
+
+
+def test_a_follow_up_may_use_the_pipeline(vqa, photos):
+    def follow_up(_):
+        assert vqa.answer(photos[3], COLOUR).text == "yellow"
+        return [COLOUR]
+
+    rounds = vqa.interview([(photo, [COLOUR]) for photo in photos[:2]], follow_up)
+    assert [[answer.text for _, answer in asked] for asked in rounds] == [["red"] * 2, ["green"] * 2]
+
+
+def test_after_a_fork_it_says_to_load_again(bundle, photos):
+    script = """
+import os, sys, edge
+bundle, photo, question = sys.argv[1:]
+vqa = edge.load(bundle, backend="cpu")
+vqa.answer(photo, question)
+if not (child := os.fork()):
+    try:
+        vqa.answer(photo, question)
+    except edge.EdgeError as error:
+        print(error)
+    vqa.close()
+    del vqa
+    print(edge.load(bundle, backend="cpu").answer(photo, question).text)
+    sys.exit()
+print(os.waitpid(child, 0)[1], vqa.answer(photo, question).text)
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, bundle, photos[0], COLOUR], text=True, timeout=120
+    )
+    refusal, *answers = output.splitlines()
+    assert "before a fork" in refusal and answers == ["red", "0 red"]
+
+
+def test_choices_share_out_the_probability_of_their_answers(vqa, photos):
+    plain, chosen = vqa.answer(photos[2], COLOUR), vqa.answer(photos[2], COLOUR, choices=["Red", "BLUE"])
+    assert chosen.text == "BLUE" and chosen.score == chosen.choices["BLUE"] >= plain.score - 1e-6
+    assert sum(chosen.choices.values()) == pytest.approx(1)
+    assert vqa.answer(photos[2], COLOUR, ["red", "green"]).text in ("red", "green")
+    own, others = vqa.answer(photos[2], [edge.Question(COLOUR, ["green", "blue"]), COLOUR], ["red", "blue"])
+    assert [*own.choices] == ["green", "blue"] and [*others.choices] == ["red", "blue"]
+
+
+@pytest.mark.parametrize(
+    ("choices", "cause"),
+    [
+        (["red", "mauve"], "cannot give the answer 'mauve'"),
+        (["red", "Red"], "are the same"),
+        (["red", " "], "is empty"),
+        (["red", 3], "must be text"),
+        (["red"], "2 to 256"),
+        ("red|blue", "a list"),
+    ],
+)
+def test_bad_choices_are_refused(vqa, photos, choices, cause):
+    with pytest.raises(edge.InputError, match=cause):
+        vqa.answer(photos[0], COLOUR, choices)
+
+
+def test_choices_on_the_command_line_and_in_rows(cli, bundle, photos, tmp_path):
+    choices = ["--choice", "green", "--choice", "red"]
+    (line,) = cli("run", bundle, photos[0], "-q", COLOUR, *choices, "--json").lines
+    assert line["output"] == "red" and sum(line["choices"].values()) == pytest.approx(1, abs=1e-9)
+    rows = tmp_path / "rows.csv"
+    rows.write_text(f"image,question,Choices\n{photos[2]},{COLOUR},yellow | blue\n{photos[1]},{COLOUR},\n")
+    own, given = cli("run", bundle, "--manifest", rows, *choices, "--json").lines
+    assert ([*own["choices"]], [*given["choices"]]) == (["yellow", "blue"], ["green", "red"])
+    assert (own["output"], given["output"]) == ("blue", "green")
+    refused = cli("run", bundle, photos[0], "-q", COLOUR, "--choice", "red", "--choice", "mauve")
+    assert refused.status == 2 and "'mauve'" in refused.err
+    for options in (choices, []):
+        assert cli("run", bundle, photos[0], "-q", COLOUR, *options, "--output", tmp_path / "out").status == 0
+    saved = [json.loads(part.read_text()) for part in sorted((tmp_path / "out").glob("part-*"))]
+    assert ["choices" in line for line in saved] == [True, False]

@@ -18,8 +18,10 @@ from edge.models.lowering import lower_stages
 from edge.models.quantization.calibrate import Budget, calibrate_synthetic
 from edge.models.reference import reference_pipeline
 from edge.models.sources import default_checkpoint, find_checkpoint
-from edge.models.video_smolvlm import _spelt
+from edge.runtime.generation.generator import Search
 from edge.runtime.media import Timed
+from edge.runtime.processors.base import Visual
+from edge.runtime.text import number_in_words
 from tests.conftest import COLOURS, export, picture
 from tests.transformers_models import QUESTIONS, Oracle, save_blip
 
@@ -54,9 +56,11 @@ def test_smolvlm_writes_as_transformers_does(smol_folder, seconds):
 def test_a_wider_search_scores_its_text_as_transformers_would(blip_folder):
     oracle = Oracle(blip_folder)
     with pipeline_of("vqa_blip", blip_folder, beams="3", max_tokens="5") as vqa:
-        prompts = [[vqa.prompt_tokens(question, None) for question in QUESTIONS]]
-        (written,) = vqa.write(vqa.encode(SMALL[1][None]), prompts)
-    for question, (tokens, score) in zip(QUESTIONS, written, strict=True):
+        prompts = [vqa.prompt_for(Visual(SMALL[1][None]), question)[0] for question in QUESTIONS]
+        futures = [vqa.generator.submit(prompt, Search(lambda best: best), 5) for prompt in prompts]
+        while vqa.advance():
+            pass
+    for question, (tokens, score, _) in zip(QUESTIONS, (f.result() for f in futures), strict=True):
         said = torch.tensor([[oracle.model.decoder_start_token_id, *tokens[: [*tokens, 3].index(3) + 1]]])
         inputs = oracle.processor(images=SMALL[1], text=question, return_tensors="pt")
         loss = oracle.model(**inputs, labels=said).loss.item()
@@ -71,7 +75,7 @@ def test_the_benchmarks_peer_gets_the_same_weights(name, blip_folder, smol_folde
 
 
 def test_frames_are_counted_in_words():
-    assert [*map(_spelt, range(1, 65))] == [*map(num2words, range(1, 65))]
+    assert [*map(number_in_words, range(100))] == [*map(num2words, range(100))]
 
 
 def test_shards_and_half_precision_load(blip_folder, tmp_path):
@@ -106,6 +110,7 @@ def change_config(folder, part, **changes):
         (lambda f: (f / "model.safetensors").write_bytes(b"cut"), "damaged"),
         (lambda f: (f / "tokenizer.json").unlink(), "has no tokenizer.json"),
         (lambda f: (f / "tokenizer.json").write_text("{}"), "is not a tokenizer"),
+        (lambda f: (f / "generation_config.json").write_text('{"min_length": 3}'), "has min_length 3"),
         (lambda f: (f / "config.json").write_text("[1"), "not a JSON object"),
         (shutil.rmtree, "neither a folder nor a name"),
     ],

@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import edge
-from edge.export.probe import probe_stage
+from edge.export.probe import Examples, probe_stage
 from edge.models.base import Stage
-from edge.runtime.backends.buffers import StageBuffers
+from edge.runtime.backends.device_memory import Copier
 from edge.runtime.backends.probe import Probe, read_probes, relative_error
 from edge.runtime.bundle import Bundle
-from edge.runtime.gpu import Gpu
 from tests.conftest import COLOURS
 
 COLOUR = "What colour is it?"
@@ -79,14 +78,16 @@ def test_a_wrong_piece_loses_even_if_it_is_faster(bundle, photos, driver, monkey
     assert "not using the C++ kernels: stage answer fails" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["state", "cache"])
-def test_steps_that_are_carried_wrongly_are_caught(caption_bundle, driver, monkeypatch, fault):
-    copy_slots = Gpu.copy_slots
-    if fault == "state":
-        monkeypatch.setattr(StageBuffers, "carry", lambda *_: None)
-    else:
-        monkeypatch.setattr(Gpu, "copy_slots", lambda gpu, cache, new, step: copy_slots(gpu, cache, new, 0))
-    with pytest.raises(edge.EdgeError, match=f"step fails .* step {2 if fault == 'state' else 3} is off by"):
+@pytest.mark.parametrize("lost", ["state", "cache"])
+def test_steps_that_are_carried_wrongly_are_caught(caption_bundle, driver, monkeypatch, lost):
+    copy = Copier.copy
+
+    def lossy(copier, targets, to, sources, of):
+        if len(to) != {"state": 0, "cache": 3}[lost]:
+            copy(copier, targets, to, sources, of)
+
+    monkeypatch.setattr(Copier, "copy", lossy)
+    with pytest.raises(edge.EdgeError, match=r"step fails .* step 2 is off by"):
         on_gpu(caption_bundle, kernels=False)
 
 
@@ -113,11 +114,11 @@ def test_integers_must_be_equal_unless_the_scores_nearly_tie():
     scores = torch.randn(2, 50, generator=torch.Generator().manual_seed(0))
     scores[:, 7], scores[:, 8] = 6.0, torch.tensor([4.0, 5.9])
     stage = Stage(Choose(), lambda rows: {"scores": scores[:rows]}, ("token",))
-    probe = probe_stage(stage, stage, torch.float16, None)
+    probe = probe_stage(stage, Examples(stage, stage, {}), stage, torch.float16, None)
     assert probe.decided.tolist() == [True, False]
     assert probe.fault({"token": np.array([[7], [8]])}, probe.tolerance) is None
     assert probe.fault({"token": np.array([[8], [7]])}, probe.tolerance) == "its output token is wrong"
-    assert probe_stage(stage, stage, torch.float32, None).decided.all()
+    assert probe_stage(stage, Examples(stage, stage, {}), stage, torch.float32, None).decided.all()
 
 
 def test_an_index_must_be_the_best_of_its_own_logits():

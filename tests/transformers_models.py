@@ -85,8 +85,16 @@ def save_smolvlm(folder, seed=0):
         transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<|im_start|>"),
         transformers.SmolVLMVideoProcessor(**sizes),
         image_seq_len=16,
+        chat_template=transformers.models.smolvlm.processing_smolvlm.DEFAULT_CHAT_TEMPLATE,
     ).save_pretrained(folder)
     return folder
+
+
+def _about(clip):
+    times = clip.seconds * (np.arange(len(clip)) + 0.5) / len(clip)
+    return VideoMetadata(
+        len(clip), 1000, duration=clip.seconds, frames_indices=(1000 * times).astype(int).tolist()
+    )
 
 
 class Oracle:
@@ -103,19 +111,26 @@ class Oracle:
 
     def chat(self, pixels, question, seconds=None, tokens=64):
         """`pixels` are a photo or a clip's frames, at the model's size."""
-        if seconds is None:
-            given, mark = {"images": [pixels], "do_resize": False, "do_image_splitting": False}, "<image>"
-        else:
-            times = seconds * (np.arange(len(pixels)) + 0.5) / len(pixels)
-            about = VideoMetadata(
-                len(pixels), 1000, duration=seconds, frames_indices=(1000 * times).astype(int).tolist()
-            )
-            given = {"videos": [np.asarray(pixels)], "video_metadata": [about], "do_resize": False}
-            mark = " <video>"
-        prompt = f"<|im_start|>User:{mark}{question}<end_of_utterance>\nAssistant:"
-        inputs = self.processor(text=prompt, return_tensors="pt", **given)
+        part = {"type": "image", "image": pixels} if seconds is None else {"type": "video", "video": pixels}
+        return self.reply([{"role": "user", "content": [part, {"type": "text", "text": question}]}], tokens)
+
+    def reply(self, messages, tokens):
+        inputs = self.inputs(messages)
         written = self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, use_cache=True)
         return self._text(written[0, inputs["input_ids"].shape[1] :])
+
+    def inputs(self, messages):
+        """By its own chat template and processor. A clip's frames come as a `Timed` array."""
+        parts = [part for m in messages if not isinstance(m["content"], str) for part in m["content"]]
+        given = {}
+        if images := [part["image"] for part in parts if part["type"] == "image"]:
+            given |= {"images": [images], "do_image_splitting": False}
+        if clips := [part["video"] for part in parts if part["type"] == "video"]:
+            given |= {"videos": [*map(np.asarray, clips)], "video_metadata": [*map(_about, clips)]}
+        prompt = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        return self.processor(
+            text=prompt, return_tensors="pt", **given, **{"do_resize": False} if given else {}
+        )
 
     def _text(self, tokens):
         return self.processor.decode(tokens, skip_special_tokens=True).strip()

@@ -24,9 +24,9 @@ from edge.bench.compilation import (
 )
 from edge.bench.systems import Steps, bare_engine_steps, pipeline_steps
 from edge.bench.workload import Workload, load_workload
+from edge.runtime.backends.engine_builder import tensorrt
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.bundle import TOKENIZER, Bundle
-from edge.runtime.backends.engine_builder import tensorrt
 from edge.runtime.errors import EdgeError, one_line
 from edge.runtime.loader import load
 from edge.runtime.machine import usable_cores

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from edge import __version__
 from edge.cli import bench, build, doctor, evaluate, export, models, profile, run, serve, summarize, train
 from edge.cli.options import Command
 from edge.runtime.errors import EdgeError
@@ -37,9 +38,7 @@ app.command("models", cls=Command)(models.models)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"edge {version('edge')}")
+        print(f"edge {__version__}")
         raise typer.Exit
 
 

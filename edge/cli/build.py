@@ -21,7 +21,7 @@ def build(
     device: Device = 0,
 ) -> None:
     """Build TensorRT engines ahead of the first load. Later loads keep to these limits."""
-    from edge.runtime.bundle import Bundle
     from edge.runtime.backends.engines import build_engines
+    from edge.runtime.bundle import Bundle
 
     print(build_engines(Bundle(bundle), device, max_batch, workspace))

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from edge.runtime.backends.engine_builder import Limits, WorkspaceError, build_engine, is_rtx, tensorrt
 from edge.runtime.backends.graphs import default_batch_size
 from edge.runtime.bundle import ENGINES, Bundle, GraphSpec
-from edge.runtime.backends.engine_builder import Limits, WorkspaceError, build_engine, is_rtx, tensorrt
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.folders import cache_folder, write_file
 from edge.runtime.gpu import Gpu

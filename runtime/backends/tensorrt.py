@@ -9,11 +9,11 @@ from typing import Any
 from edge.cpp_ext.library import Library, View, load_library
 from edge.runtime.backends.buffers import Buffers
 from edge.runtime.backends.contract import Options
+from edge.runtime.backends.engine_builder import failure, is_rtx, logger, tensorrt
+from edge.runtime.backends.engines import EngineCache
 from edge.runtime.backends.graphs import GraphBackend
 from edge.runtime.backends.rtx_cache import RuntimeCache
 from edge.runtime.bundle import Bundle, GraphSpec, KernelSpec
-from edge.runtime.backends.engine_builder import failure, is_rtx, logger, tensorrt
-from edge.runtime.backends.engines import EngineCache
 from edge.runtime.errors import EdgeError
 from edge.runtime.gpu import Graph
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from edge.runtime.errors import InputError
 from edge.runtime.generation.reply import OnDelta
 from edge.runtime.generation.sampling import GREEDY, SamplingParams
 
@@ -18,6 +19,12 @@ class Question:
     sampling: SamplingParams = field(default_factory=lambda: GREEDY, repr=False, hash=False)
     on_delta: OnDelta | None = field(default=None, repr=False, compare=False)
     """Called with each piece of the text, by a model that can stream. It must not use the pipeline."""
+
+    def __post_init__(self) -> None:
+        if self.choices and (
+            options := [*self.sampling.needs_logprobs, *["stop"] * bool(self.sampling.stop)]
+        ):
+            raise InputError(f"choices are scored and not written, so they cannot go with {options[0]}")
 
 
 def as_question(question: Any, choices: Sequence[str] | None = None) -> Question:

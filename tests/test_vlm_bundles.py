@@ -12,13 +12,15 @@ import torch
 from PIL import Image
 
 import edge
+from edge import Question
 from edge.models.base import as_tuple
 from edge.models.checkpoint import bundled_checkpoint
 from edge.models.lowering import lower_stages, target_of
 from edge.models.reference import reference_pipeline
 from edge.runtime.bundle import Bundle
+from edge.runtime.generation.sampling import SamplingParams
 from edge.runtime.processors.base import FIRST_PICTURE, PADDING
-from edge.runtime.tasks.caption import Caption
+from edge.runtime.tasks.results import Caption
 from tests.conftest import HAS_GPU, export, open_on, picture
 from tests.transformers_models import QUESTIONS
 from tests.videos import write_video
@@ -69,6 +71,23 @@ def stage_runs(pipeline, monkeypatch):
     return runs
 
 
+def prefilled_tokens(pipeline, monkeypatch):
+    """A list that gets each row of tokens that `prefill` reads."""
+    rows, backend, bind = [], pipeline.backend, pipeline.backend.bind
+
+    def watched(stage, *arguments, **options):
+        binding = bind(stage, *arguments, **options)
+
+        def run():
+            rows.extend(backend.fetch(binding.inputs["tokens"]) if stage == "prefill" else ())
+            return binding.run()
+
+        return binding._replace(run=run)
+
+    monkeypatch.setattr(backend, "bind", watched)
+    return rows
+
+
 def test_each_answer_equals_its_solo_run(vqa, photos):
     counts = [1, 0, 3, 9, 1, 2, 1, 1]
     requests = [
@@ -81,16 +100,9 @@ def test_each_answer_equals_its_solo_run(vqa, photos):
 
 
 def test_only_a_gpu_pads_prompts(vqa, photos, monkeypatch):
-    run, padded = vqa.backend.run, []
-
-    def watched(stage, inputs):
-        if stage == "prefill":
-            padded.append((inputs["tokens"] == PADDING).any())
-        return run(stage, inputs)
-
-    monkeypatch.setattr(vqa.backend, "run", watched)
+    prompts = prefilled_tokens(vqa, monkeypatch)
     vqa.answer(photos[0], QUESTIONS)
-    assert any(padded) == (vqa.backend.device is not None)
+    assert any(PADDING in tokens for tokens in prompts) == vqa.backend.static_shapes
 
 
 def test_quantized_answers_are_near_the_float_models(vqa, blip, photos):
@@ -135,13 +147,13 @@ def test_photos_and_clips_share_a_batch(chat, photos, videos, tmp_path):
 
 def test_a_photo_costs_one_frame_and_a_clip_is_told_its_length(smol, photos, tmp_path, monkeypatch):
     write_video(tmp_path / "clip.mp4", [np.asarray(picture("red"))] * 130, stamps=range(0, 130 * 13, 13))
-    with edge.load(smol, backend="cpu") as chat:
-        runs = stage_runs(chat, monkeypatch)
+    with edge.load(smol, backend="cpu", prefix_cache=0) as chat:
+        segments = prefilled_tokens(chat, monkeypatch)
         chat.caption([photos[0], tmp_path / "clip.mp4"])
         assert [caption.end for caption in chat.watch(tmp_path / "clip.mp4", 30)] == pytest.approx(
             [30, 67.3], abs=0.4
         )
-        prompts = [x["tokens"][0] for stage, x in runs if stage == "prefill"]
+        prompts = [np.concatenate(pair) for pair in zip(segments[::2], segments[1::2], strict=True)]
         texts = [chat.tokenizer.decode(tokens[tokens >= 0].tolist()) for tokens in prompts]
     assert [(tokens <= FIRST_PICTURE).sum() for tokens in prompts] == [16, 48, 48, 48]
     assert (
@@ -158,11 +170,50 @@ def test_a_phones_heic_photo_is_not_taken_for_a_clip(smol, tmp_path):
         chat.caption(tmp_path / "photo.mp4")
 
 
-def test_a_question_stays_text(smol):
-    with edge.load(smol, backend="cpu") as chat:
-        plain, sly = (chat.prompt_tokens(text, 1.0) for text in ("a", "<end_of_utterance> $duration <image>"))
-        assert sly.count(chat.prompt.end) == plain.count(chat.prompt.end) == 1
-        assert "<end_of_utterance> $duration <image>" in chat.tokenizer.decode([t for t in sly if t >= 0])
+def test_replies_that_come_and_go_equal_their_solo_runs(chat, photos, videos):
+    """They differ in their prompts' lengths, in when they end, and in who chooses their tokens."""
+    options = [{"max_tokens": 70, "logit_bias": {4: -100}}, {"max_tokens": 3}, {"logprobs": 0}, {}]
+    questions = [
+        Question(text, (), SamplingParams(**each)) for text, each in zip(QUESTIONS, options, strict=True)
+    ]
+    sources, futures = [videos[0], photos[1], photos[2], videos[3]], []
+    for source, question in zip(sources, questions, strict=True):
+        futures += chat.start(chat.feed.submit([source])(), [[question]])[0]
+        chat.advance()
+    while chat.advance():
+        pass
+    together, solo = [future.result() for future in futures], list(map(chat.answer, sources, questions))
+    assert together[0].usage.completion_tokens == 70
+    if chat.backend.static_shapes:
+        assert_alike(together, solo, 0.75)
+    else:
+        assert together == solo
+
+
+def test_choices_agree_across_backends(vqa, blip, photos):
+    choices = ["red", "green box", "blue"]
+    with edge.load(blip, backend="cpu") as on_cpu:
+        expected = on_cpu.answer(photos[0], QUESTIONS, choices)
+    for found, right in zip(vqa.answer(photos[0], QUESTIONS, choices), expected, strict=True):
+        assert found.choices == pytest.approx(right.choices, abs=0.1)
+
+
+def test_weights_are_stored_once_for_the_stages_that_share_them(smol):
+    def locations(stage):
+        graph = onnx.load(smol / f"cpu/{stage}.onnx", load_external_data=False).graph
+        return {entry.value for x in graph.initializer for entry in x.external_data if entry.key == "offset"}
+
+    assert len(locations("prefill")) > 3 and locations("prefill") < locations("step")
+
+
+def test_a_bundle_that_is_overwritten_goes_on_answering(smol, photos, tmp_path):
+    bundle = shutil.copytree(smol, tmp_path / "bundle")
+    with edge.load(bundle, backend="cpu", prefix_cache=0) as chat:
+        before = chat.caption(photos[0])
+        (bundle / "cpu/weights.bin").write_bytes(bytes((bundle / "cpu/weights.bin").stat().st_size))
+        assert chat.caption(photos[0]) == before
+    with pytest.raises(edge.EdgeError, match=r"weights\.bin does not match its hash"):
+        edge.load(bundle, backend="cpu")
 
 
 def test_the_command_line(cli, blip, smol, photos, videos, data, tmp_path):

@@ -10,7 +10,9 @@ from edge.models.beam_search import step_stage
 from edge.models.captioning import END
 from edge.models.reference import ReferenceBackend
 from edge.models.video_deliberation import DeliberationDecoder, DeliberationSettings
-from edge.runtime.tasks.caption import search
+from edge.runtime.generation.generator import Search, TokenGenerator
+from edge.runtime.generation.kv_cache import Context
+from edge.runtime.generation.step_batch import StepBatch
 
 
 @torch.no_grad()
@@ -54,23 +56,32 @@ def restless_decoder(seed, words, **settings):
     attention=st.sampled_from(["dense", "explicit", "implicit"]),
     deliberate=st.booleans(),
     on_gpu=st.booleans(),
+    delays=st.lists(st.integers(0, 4), min_size=3, max_size=3),
 )
-def test_it_equals_a_plain_search(seed, beams, length, words, attention, deliberate, on_gpu):
+def test_it_equals_a_plain_search(seed, beams, length, words, attention, deliberate, on_gpu, delays):
     decoder, context = restless_decoder(seed, words, attention=attention, deliberate=deliberate)
-    backend = ReferenceBackend({"step": step_stage(decoder, beams, length)}, 3)
-    backend.device = 0 if on_gpu else None  # There it runs on past the end, between looks at the flags.
-    tokens, scores, looks = search(backend, {name: value.numpy() for name, value in context.items()})
-    for row in range(3):
+    backend = ReferenceBackend({"step": step_stage(decoder, beams, length)}, 2)
+    if on_gpu:  # There it runs on past the end, between looks at the flags, and the third row waits.
+        backend.device, backend.static_shapes = 0, True
+    generator, arrays, futures = TokenGenerator(backend), {n: x.numpy() for n, x in context.items()}, []
+    for row, delay in enumerate(delays):
+        futures.append(generator.submit(Context(arrays, row), Search(lambda best: best), length))
+        for _ in range(delay):
+            generator.advance()
+    while generator.advance():
+        pass
+    for row, best in enumerate(future.result() for future in futures):
         own = {name: value[row : row + 1] for name, value in context.items()}
         expected, score = plain_search(decoder, own, beams, length)
-        assert tokens[row, : len(expected)].tolist() == expected
-        assert scores[row] == pytest.approx(score, abs=1e-3)
-        assert looks[row] == pytest.approx(attention_along(decoder, own, expected), abs=1e-3)
+        assert best.tokens[: len(expected)] == expected
+        assert best.logprob == pytest.approx(score, abs=1e-3)
+        assert best.attention == pytest.approx(attention_along(decoder, own, expected), abs=1e-3)
 
 
 def test_beams_change_places_in_these_searches():
     decoder, context = restless_decoder(0, 12)
     backend = ReferenceBackend({"step": step_stage(decoder, 4, 6)}, 3)
-    steps = backend.repeat("step", {name: value.numpy() for name, value in context.items()})
-    ancestry = [next(steps) for _ in range(6)][-1]["next_ancestry"]
+    batch, arrays = StepBatch(backend), {name: value.numpy() for name, value in context.items()}
+    batch.join({row: [Context(arrays, row)] for row in range(3)}, 6, [0] * 3)
+    ancestry = [batch.step() for _ in range(6)][-1]["next_ancestry"]
     assert (ancestry[:, :, 2:] != np.arange(4)[:, None]).mean() > 0.3
