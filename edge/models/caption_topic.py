@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from edge.models.base import Vocabulary, require_range
-from edge.models.beam_search import Tensors
+from edge.models.search import Tensors
 from edge.models.caption_nic import CaptionNic, NicDecoder, NicSettings, Prefill, Writer
 from edge.models.captioning import END, PAD, word_loss
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from edge.models.base import Settings, Stage, as_tuple, noise, require_range
-from edge.models.beam_search import Decoder, step_stage
+from edge.models.search import Decoder, step_stage
 from edge.models.layers import DROPOUT, PooledModel
 
 SPECIAL_TOKENS = ("<pad>", "<unk>", "<end>")

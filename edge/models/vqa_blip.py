@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from edge.calibration.dense import Dense
 from edge.calibration.schemes import DenseLayers
 from edge.models.base import Stage, Vocabulary, noise, require_range, synthetic_images
-from edge.models.beam_search import Tensors
+from edge.models.search import Tensors
 from edge.models.saved_model import Names, SavedModel
 from edge.models.transformer.attention import AttentionInputs, CrossKeysValues, additive_mask
 from edge.models.transformer.blocks import Layers, PostNormBlock

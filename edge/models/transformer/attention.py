@@ -122,7 +122,7 @@ class CrossAttention(nn.Module):
         self.q_proj, self.o_proj = Dense(width, width), Dense(width, width)
 
     def forward(self, x: Tensor, given: AttentionInputs) -> Tensor:
-        assert given.cross_kv
+        assert given.cross_kv is not None
         grouped = self.q_proj(x).reshape(given.cross_kv[0].shape[0], -1, x.shape[2])
         attended = attention(split_heads(grouped, self.head_dim), [given.cross_kv], given.cross_mask)
         return self.o_proj(attended.reshape(x.shape))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from edge.models.beam_search import Decoder, Tensors
+from edge.models.search import Decoder, Tensors
 from edge.models.transformer.attention import KV
 
 

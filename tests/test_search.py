@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge.models.beam_search import step_stage
+from edge.models.search import step_stage
 from edge.models.captioning import END
 from edge.models.reference import ReferenceBackend
 from edge.models.video_deliberation import DeliberationDecoder, DeliberationSettings
