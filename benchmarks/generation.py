@@ -44,7 +44,9 @@ def choices(model: Any, data: str, count: int = 200) -> dict[str, float]:
     answers = [answer for results in model.stream(requests) for answer in results]
     truths = [example.answers[0] for group in groups.values() for example in group]
     plain = [answer.text == truth for answer, truth in zip(answers[::2], truths, strict=True)]
-    chosen = [(answer.score, answer.text == truth) for answer, truth in zip(answers[1::2], truths, strict=True)]
+    chosen = [
+        (answer.score, answer.text == truth) for answer, truth in zip(answers[1::2], truths, strict=True)
+    ]
     right_by_certainty = [right for _, right in sorted(chosen, key=lambda pair: -pair[0])]
     return {
         "questions": len(truths),
@@ -73,8 +75,12 @@ def prefix(model: Any, folder: str, count: int = 4) -> dict[str, float]:
 
 
 def schema(model: Any, folder: str, count: int = 200) -> Counter[str]:
-    prompt = "Describe the image as JSON, with a title, its objects, whether it is indoors, and a threat level."
-    samplings = (SamplingParams(100, temperature=0.7, seed=seed, json_schema=_SCHEMA) for seed in range(count))
+    prompt = (
+        "Describe the image as JSON, with a title, its objects, whether it is indoors, and a threat level."
+    )
+    samplings = (
+        SamplingParams(100, temperature=0.7, seed=seed, json_schema=_SCHEMA) for seed in range(count)
+    )
     questions = (edge.Question(prompt, sampling=sampling) for sampling in samplings)
     photos = islice(files_in(folder, model.feed.media.suffixes), -(-count // _SAMPLES_A_PHOTO))
     replies = model.stream((photo, list(islice(questions, _SAMPLES_A_PHOTO))) for photo in photos)

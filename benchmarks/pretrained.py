@@ -35,7 +35,10 @@ def answers(ours: Any, oracle: Oracle, groups: Groups) -> Iterator[Comparison]:
 
 def chats(ours: Any, oracle: Oracle, groups: Groups) -> Iterator[Comparison]:
     def turn(role: str, *parts: Any) -> dict[str, Any]:
-        return {"role": role, "content": [{"type": "text", "text": x} if isinstance(x, str) else x for x in parts]}
+        return {
+            "role": role,
+            "content": [{"type": "text", "text": x} if isinstance(x, str) else x for x in parts],
+        }
 
     def compare(name: str, *messages: dict[str, Any]) -> Comparison:
         return name, ours.chat(messages, max_tokens=_TOKENS).text, oracle.reply(list(messages), _TOKENS)

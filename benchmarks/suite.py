@@ -15,13 +15,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from benchmarks import clients, inputs
 from benchmarks.tables import write_pages
 from edge.bench.run import run_bench
 from edge.bench.workload import load_workload
 from edge.models import model_names
 from edge.runtime.backend_selection import BACKENDS
-from edge.runtime.bundle import Bundle
+from edge.runtime.bundle import TOKENIZER, Bundle
 from edge.runtime.errors import EdgeError
 from edge.runtime.folders import write_file
 from edge.runtime.loader import load
@@ -90,7 +92,8 @@ def measure(case: Case, backend: str, batch: int, options: argparse.Namespace) -
         r["items_per_s"] for r in result["rows"] if (r["system"], r["scope"]) == ("edge", "end-to-end")
     )
     media, count = media_of(manifest.preprocessing), batch * max(round(python * options.seconds / batch), 2)
-    requests = load_workload(data, options.work, task_named(manifest.task), media).requests
+    tokenizer = Tokenizer.from_buffer(Bundle(ours).read(TOKENIZER))
+    requests = load_workload(data, options.work, task_named(manifest.task), media, tokenizer).requests
     flags = f"--backend={backend}", f"--batch-size={batch}"
     with clients.manifest(requests, media.column, batch + count) as rows:
         result["first_s"], result["cli"] = clients.time_command(ours, rows, *flags)

@@ -1,6 +1,7 @@
 """Turns questions into token ids, where 0 is padding, and numbers and times into text."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -57,6 +58,12 @@ def unknown_words(text: str, encoding: Encoding) -> tuple[str, ...]:
     if not any(token not in _UNKNOWN and any(map(str.isalnum, piece)) for token, piece in pieces):
         raise InputError(f"the model knows no word of {text[:80]!r}; use the language that it learnt")
     return unknown
+
+
+def known_words(tokenizer: Tokenizer, count: int) -> list[str]:
+    """The first of its vocabulary, from which to make up a question in any language."""
+    tokens = (tokenizer.id_to_token(index) or "" for index in range(tokenizer.get_vocab_size()))
+    return list(islice(filter(str.isalnum, tokens), count))
 
 
 def sentence_ids(tokenizer: Tokenizer, question: str) -> list[int]:

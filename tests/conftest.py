@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -55,6 +56,8 @@ DROPPABLE = ["layer1.0", "layer1.1", "layer2.1", "layer3.1", "layer3.2", "layer4
 def pytest_configure():
     if not HAS_TORCH:
         return
+    # Given pytest's log handlers, PyTorch would describe every step of every trace.
+    logging.getLogger("torch.__trace").addHandler = lambda handler: None
     from timm.models import ResNet, register_model, resnet  # Not at the top, since it imports Triton.
 
     @register_model
@@ -131,8 +134,6 @@ def cli(capfd):
 @pytest.fixture(autouse=True)
 def _logging_as_in_a_library():
     """The CLI points the package's log at the standard error of its own moment."""
-    import logging
-
     log = logging.getLogger("edge")
     log.handlers, log.propagate = [], True
 

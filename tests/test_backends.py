@@ -83,8 +83,8 @@ def test_graphs_are_captured_once_and_all_is_freed(bundle, photos, driver):
     with edge.load(bundle, backend="tensorrt", batch_size=8, feed="host") as vqa:
         for count in [*range(1, 9)] * 2:
             vqa.answer(photos[:count], COLOUR)
-        forms, sizes, probed_steps = ["encode", "read", "answer", "answer, cut"], [1, 2, 4, 8], 2
-        assert driver.calls.count("cuGraphInstantiate") == len(forms) * len(sizes) + probed_steps
+        forms, sizes = ["encode", "read", "answer", "answer, cut"], [1, 2, 4, 8]
+        assert driver.calls.count("cuGraphInstantiate") == len(forms) * len(sizes)
         assert len(driver.tensorrt.contexts) <= len(forms) * len(sizes)
         assert not driver.contexts
     assert not driver.live

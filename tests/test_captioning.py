@@ -44,9 +44,10 @@ def test_steps_replay_with_no_copy_to_or_from_the_host(caption_bundle, videos, d
         captioner.caption(videos[:4])
         driver.calls.clear()
         assert captioner.caption(videos[:4])[1].text == TEXTS[1]
-    # Seven words and the end: the flags are read after steps 4 and 8, and then four results.
-    assert driver.calls.count("cuMemcpyDtoHAsync") == 6 and driver.calls.count("cuMemcpyHtoDAsync") == 1
-    assert driver.calls.count("cuGraphLaunch") == 2 + 8 + 7 and "cuGraphInstantiate" not in driver.calls
+    # Seven words and the end: the flags and four results are read after steps 4 and 8. The pixels and the
+    # first tokens go up.
+    assert driver.calls.count("cuMemcpyDtoHAsync") == 10 and driver.calls.count("cuMemcpyHtoDAsync") == 2
+    assert driver.calls.count("cuGraphLaunch") == 2 + 8 and "cuGraphInstantiate" not in driver.calls
     assert not driver.live
 
 
@@ -111,7 +112,7 @@ def test_the_pytorch_peer_writes_the_same_captions(caption_checkpoint, caption_f
             [(str(video), "") for video in videos], np.stack([*map(ours.feed.media.read, videos[:4])])
         )
         steps = torch_steps("torch-eager", load_checkpoint(caption_checkpoint).model, ours, work)
-        assert [caption.text for caption in steps["model"]()] == TEXTS
+        assert [caption.text for (caption,) in steps["model"]()] == TEXTS
 
 
 def test_a_baseline_learns_from_precomputed_features(cli, tmp_path, videos):

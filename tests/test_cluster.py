@@ -132,7 +132,10 @@ def test_a_deleted_line_is_made_again(cli, bundle, photos, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_signal_saves_all_that_finished(cli, bundle, photos, tmp_path, monkeypatch, number):
+def test_a_signal_saves_all_that_finished(cli, bundle, photos, tmp_path, monkeypatch, number, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
     def five_and_a_signal(pipeline, requests):
         yield from islice(records_of(pipeline, requests), 5)
         signal.raise_signal(number)

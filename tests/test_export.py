@@ -34,7 +34,7 @@ def export(cli, checkpoint, tmp_path):
 
 
 def operators(path):
-    return Counter(node.op_type for node in onnx.load(path).graph.node)
+    return Counter(node.op_type for node in onnx.load(path, load_external_data=False).graph.node)
 
 
 @pytest.mark.parametrize("target", ["gpu", "cpu"])

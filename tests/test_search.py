@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge.models.search import step_stage
 from edge.models.captioning import END
 from edge.models.reference import ReferenceBackend
+from edge.models.search import step_stage
 from edge.models.video_deliberation import DeliberationDecoder, DeliberationSettings
 from edge.runtime.generation.generator import Search, TokenGenerator
 from edge.runtime.generation.kv_cache import Context

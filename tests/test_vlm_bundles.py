@@ -272,11 +272,11 @@ def test_the_cuda_backend_compiles_each_stage_whole(request, name, monkeypatch):
         module = use_dense_kernels(copy.deepcopy(stage.module))
         specs = bundle.variant("gpu").stages[key].inputs
         compiled = CompiledStage(module.to(device), 8, specs.values())
-        for rows in (2, 3):
+        for rows in (3, 4):
             inputs = list(stage.example(rows).values())
             expected = as_tuple(stage.module(*inputs))
             found = [torch.zeros_like(y, device=device) for y in expected]
-            with torch.compiler.set_stance("default" if rows == 2 else "fail_on_recompile"):
+            with torch.compiler.set_stance("default" if rows == 3 else "fail_on_recompile"):
                 compiled([x.to(device) for x in inputs], found, kernels=False)
             assert (found[-1].cpu() - expected[-1]).float().norm() < 0.1 * expected[-1].float().norm()
 

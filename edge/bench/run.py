@@ -81,7 +81,9 @@ def run_bench(
         raise EdgeError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(known)}, none")
     rows, skipped, races = [], {}, []
     with TemporaryDirectory() as scratch:
-        everything = load_workload(data, Path(scratch), task_named(bundle.manifest.task), media)
+        everything = load_workload(
+            data, Path(scratch), task_named(bundle.manifest.task), media, pipeline.tokenizer
+        )
         field = _Peers(theirs, backend.variant, Path(scratch, "float"))
         for batch in batch_sizes or sorted({1, backend.batch_size}):
             with ExitStack() as stack:

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from tokenizers import Tokenizer
 
 from edge.datasets.examples import by_source
 from edge.runtime.errors import EdgeError, InputError
 from edge.runtime.feeds.host import Batch
 from edge.runtime.media import Clips, Images, Media
+from edge.runtime.text import known_words, unknown_words
 from edge.tasks.base import Task
 
 _MAX_INPUTS, _MADE_UP = 256, 16
@@ -51,11 +53,14 @@ class Workload:
         return lambda: list(islice(results, self.batch))
 
 
-def load_workload(data: Path | None, scratch: Path, task: Task, media: Media) -> Workload:
+def load_workload(
+    data: Path | None, scratch: Path, task: Task, media: Media, tokenizer: Tokenizer
+) -> Workload:
     """The readable inputs of `data`, or made-up files of 640 x 480 pixels."""
     groups = by_source(task.read_unlabelled(data or _made_up_files(scratch, media), media))
     requests, pixels = [], []
-    for (source, examples), stock in islice(zip(groups.items(), cycle(task.stock_questions)), _MAX_INPUTS):
+    questions = [_readable(question, tokenizer) for question in task.stock_questions]
+    for (source, examples), stock in islice(zip(groups.items(), cycle(questions)), _MAX_INPUTS):
         try:
             pixels.append(media.read(source))
         except InputError:
@@ -66,6 +71,15 @@ def load_workload(data: Path | None, scratch: Path, task: Task, media: Media) ->
     if len({x.shape for x in pixels}) > 1:
         raise EdgeError(f"{data} has both photos and clips; time them apart")
     return Workload(requests, np.stack(pixels), getattr(pixels[0], "seconds", None))
+
+
+def _readable(question: str, tokenizer: Tokenizer) -> str:
+    """A model refuses a question of which it knows no word, so such a one gets a word that it does know."""
+    try:
+        unknown_words(question, tokenizer.encode(question))
+    except InputError:
+        return " ".join([*known_words(tokenizer, 1), question])
+    return question
 
 
 def _made_up_files(folder: Path, media: Media) -> Path:

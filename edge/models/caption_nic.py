@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from edge.models.base import Vocabulary, require_choice
-from edge.models.search import Decoder, Tensors
 from edge.models.captioning import END, PAD, CaptionModel, CaptionSettings, WordScorer
 from edge.models.layers import DROPOUT, PooledEncoder, Projection, lstm, require_width
+from edge.models.search import Decoder, Tensors
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from edge.models.base import Vocabulary, require_range
-from edge.models.search import Tensors
 from edge.models.caption_nic import CaptionNic, NicDecoder, NicSettings, Prefill, Writer
 from edge.models.captioning import END, PAD, word_loss
+from edge.models.search import Tensors
 
 _DOCUMENTS, _TINY, _MAX_LEANING = 10_000, 1e-12, 8.0
 
@@ -66,7 +66,7 @@ class TopicDecoder(NicDecoder):
 
     def logits(self, hidden: Tensor) -> Tensor:
         plain, topical = self.both(hidden)
-        return (torch.lerp(plain.float().softmax(-1), topical, self.share.float()) + _TINY).log()
+        return torch.lerp(plain.float().softmax(-1), topical, self.share.float()).clamp(min=_TINY).log()
 
 
 class CaptionTopic(CaptionNic):

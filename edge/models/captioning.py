@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from edge.models.base import Settings, Stage, as_tuple, noise, require_range
-from edge.models.search import Decoder, step_stage
 from edge.models.layers import DROPOUT, PooledModel
+from edge.models.search import Decoder, step_stage
 
 SPECIAL_TOKENS = ("<pad>", "<unk>", "<end>")
 PAD, UNKNOWN, END = range(len(SPECIAL_TOKENS))

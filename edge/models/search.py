@@ -14,7 +14,7 @@ from edge.models.base import Stage, noise
 
 Tensors = dict[str, Tensor]
 
-_NEVER = -1e9
+_NEVER, _LEAST_LOGPROB = -1e9, -1e4
 _PROGRESS = ("position", "tokens", "ancestry", "scores")
 
 
@@ -98,7 +98,15 @@ class Step(nn.Module):
         ancestry = torch.where(is_now, parent[..., None], _pick(ancestry, parent))
         done = (token[:, 0] == decoder.end).int()
         carried = (new[name] for name in (*decoder.state, *decoder.caches))
-        return position + 1, tokens, ancestry, scores, done, *carried, logprobs[:, 0]
+        return (
+            position + 1,
+            tokens,
+            ancestry,
+            scores,
+            done,
+            *carried,
+            logprobs[:, 0].clamp(min=_LEAST_LOGPROB),
+        )
 
     def _visible_slots(self, ancestry: Tensor, now: Tensor, given: Tensors) -> Tensor:
         """Slot `t * K + k` holds what beam `k` read at step `t`."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from edge.models.base import Vocabulary, require_choice, require_range
-from edge.models.search import Decoder, Tensors
 from edge.models.captioning import END, PAD, CaptionModel, CaptionSettings, WordScorer
 from edge.models.layers import (
     DROPOUT,
@@ -18,6 +17,7 @@ from edge.models.layers import (
     lstm,
     require_width,
 )
+from edge.models.search import Decoder, Tensors
 
 
 @dataclass(frozen=True)

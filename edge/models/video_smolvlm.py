@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from edge.calibration.dense import Dense
 from edge.calibration.schemes import DenseLayers
 from edge.models.base import Stage, Vocabulary, noise, require_range, synthetic_images
-from edge.models.search import Tensors
 from edge.models.saved_model import Names, SavedModel
+from edge.models.search import Tensors
 from edge.models.transformer.attention import AttentionInputs, Rope, SelfAttention, additive_mask
 from edge.models.transformer.blocks import Layers, PreNormBlock, RMSNorm, SwiGLU
 from edge.models.transformer.decoder import TransformerDecoder, kv_by_layer, kv_names, with_own_token

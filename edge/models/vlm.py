@@ -13,8 +13,8 @@ from edge.calibration.dense import Dense
 from edge.calibration.schemes import DenseLayers
 from edge.models.backbone import Normalize
 from edge.models.base import Model, Settings, Stage, Vocabulary, require_range
-from edge.models.search import step_stage
 from edge.models.saved_model import Names, SavedModel
+from edge.models.search import step_stage
 from edge.models.transformer.blocks import Sizes
 from edge.models.transformer.decoder import TransformerDecoder
 from edge.models.transformer.vision import VisionTransformer

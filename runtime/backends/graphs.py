@@ -127,12 +127,13 @@ class GraphBackend(Backend):
         return kept
 
     def copy(self, targets: Sequence[Tensor], to: Index, sources: Sequence[Tensor], of: Index = ()) -> None:
-        with self.gpu.current(), span("transfer"):
+        with self.gpu.current():
             if not any(isinstance(source, np.ndarray) for source in sources):
                 return self._copier.copy(targets, to, sources, of)
             (rows,) = to or (slice(None),)
-            for target, source in zip(targets, sources, strict=True):
-                self._copier.upload(target[rows], source[of])
+            with span("transfer"):
+                for target, source in zip(targets, sources, strict=True):
+                    self._copier.upload(target[rows], source[of])
 
     def clear(self, targets: Sequence[Tensor], rows: slice) -> None:
         with self.gpu.current():

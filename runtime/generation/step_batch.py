@@ -20,10 +20,9 @@ class StepBatch:
         self._backend, self._stage = backend, backend.stages["step"]
         stage = self._stage
         self.beams, self.max_steps = stage.inputs["tokens"].shape
-        self._state = {name: output for name, output in stage.state.items() if name != "position"}
         context = [name for name in stage.inputs if name not in stage.state and name not in stage.caches]
         self._context = Placement(backend, stage.inputs, {name: name for name in context})
-        self._everything = Placement(backend, stage.inputs, {name: name for name in [*context, *self._state]})
+        self._everything = Placement(backend, stage.inputs, {name: name for name in [*context, *stage.state]})
         self._generated = Placement(backend, stage.inputs, {name: name for name in stage.caches})
         self._binding: Binding | None = None
         self._lengths = {"tokens": 0, "slots": 0}
@@ -31,6 +30,8 @@ class StepBatch:
         """The owner of each row, or None for a row that is free."""
         self.positions: dict[object, int] = {}
         """By owner, how many tokens its row has read."""
+        self._stored_positions: list[int] = []
+        """What the `position` input holds."""
         self._prompt_lengths: dict[object, int] = {}
         self._steps_wanted: dict[object, int] = {}
 
@@ -60,6 +61,7 @@ class StepBatch:
             self._rows[row], self.positions[owner] = owner, 0
             if reused:
                 self._backend.clear(list(self.inputs.values()), slice(row, row + 1))
+                self._stored_positions[row] = 0
         self._context.write(self.inputs, dict(zip(free_rows, contexts.values(), strict=False)))
         self._set_tokens(dict(zip(free_rows, start_tokens, strict=False)))
 
@@ -85,24 +87,31 @@ class StepBatch:
             self._rebind()
         assert self._binding
         inputs, backend = self.inputs, self._backend
-        positions = [self.positions.get(owner, 0) for owner in self._rows]
-        backend.copy([inputs["position"]], (), [np.array(positions, np.int32)[:, None]])
+        # A free row runs on, and starts again before it would pass the end of its tokens.
+        stored = zip(self._rows, self._stored_positions, strict=True)
+        positions = [self.positions.get(owner, position % self.max_steps) for owner, position in stored]
+        if positions != self._stored_positions:
+            backend.copy([inputs["position"]], (), [np.array(positions, np.int32)[:, None]])
+        self._stored_positions = [position + 1 for position in positions]
         outputs = self._binding.run()
-        backend.copy([inputs[name] for name in self._state], (), [outputs[x] for x in self._state.values()])
-        self._append_to_caches(outputs, positions)
+        backend.copy(
+            [inputs[name] for name in self._stage.state], (), [outputs[x] for x in self._stage.state.values()]
+        )
+        self._append_to_caches(outputs)
         self.positions = {owner: position + 1 for owner, position in self.positions.items()}
         return outputs
 
-    def _append_to_caches(self, outputs: Mapping[str, Tensor], positions: Sequence[int]) -> None:
+    def _append_to_caches(self, outputs: Mapping[str, Tensor]) -> None:
         """A cache is `(rows, heads, slots, width)`, with a slot for each step and beam."""
         if not (pairs := self._stage.caches):
             return
         caches, new = [self.inputs[name] for name in pairs], [outputs[x] for x in pairs.values()]
         start = 0
-        for position, run in groupby(positions):
+        for position, run in groupby(map(self.positions.get, self._rows)):
             rows = slice(start, start := start + len(list(run)))
-            slots = slice(position * self.beams, (position + 1) * self.beams)
-            self._backend.copy(caches, (rows, _ALL, slots), new, (rows,))
+            if position is not None:
+                slots = slice(position * self.beams, (position + 1) * self.beams)
+                self._backend.copy(caches, (rows, _ALL, slots), new, (rows,))
 
     def _set_tokens(self, tokens: Mapping[int, int]) -> None:
         """Fills each row's history with one token. `step` reads only the latest of it."""
@@ -136,6 +145,7 @@ class StepBatch:
         old_rows = {owner: row for row, owner in enumerate(self._rows) if owner is not None}
         old = self._backend.keep(self.inputs) if self._binding else {}
         self._lengths, self._rows = self._needed_lengths(), [*old_rows, *[None] * spare_rows]
+        self._stored_positions = [self._stored_positions[row] for row in old_rows.values()] + [0] * spare_rows
         self._binding = self._backend.bind("step", len(self._rows), self._lengths)
         prompts = [[Context(old, row, self._prompt_lengths[owner])] for owner, row in old_rows.items()]
         replies = [[Context(old, row, self.positions[owner] * self.beams)] for owner, row in old_rows.items()]

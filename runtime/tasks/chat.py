@@ -22,7 +22,7 @@ from edge.runtime.processors.base import Message, Prompt, Visual
 from edge.runtime.tasks.caption import Captioner
 from edge.runtime.tasks.messages import Turn, parse_messages
 from edge.runtime.tasks.pipeline import Pending
-from edge.runtime.tasks.question import Question
+from edge.runtime.tasks.question import Question, listed_choices
 from edge.runtime.tasks.question_pipeline import QuestionPipeline
 from edge.runtime.tasks.results import Answer, Caption
 from edge.runtime.tasks.writer import TextWriter
@@ -54,7 +54,9 @@ class ChatPipeline(QuestionPipeline[Any], Captioner):
         self, messages: Sequence[Mapping[str, Any]], choices: Sequence[str] | None = None, **sampling: Any
     ) -> Answer:
         """The reply to messages in transformers' form. The options are the fields of `SamplingParams`."""
-        future = self._read_and_start(messages, Question("", choices or (), SamplingParams(**sampling)))
+        future = self._read_and_start(
+            messages, Question("", listed_choices(choices), SamplingParams(**sampling))
+        )
         try:
             while not future.done():
                 self._take_turn(future)

@@ -20,7 +20,7 @@ from edge.runtime.feeds.host import Batch, HostFeed
 from edge.runtime.feeds.prefetch import prefetch
 from edge.runtime.generation.generator import TokenGenerator
 from edge.runtime.media.sources import public_name
-from edge.runtime.tasks.question import Question, as_questions
+from edge.runtime.tasks.question import Question, as_questions, listed_choices
 from edge.runtime.tasks.results import Kind
 
 Self = TypeVar("Self", bound="Pipeline[Any]")
@@ -57,6 +57,7 @@ class Pipeline(ABC, Generic[Kind]):
     ) -> Iterator[list[Kind]]:
         """For each `(input, questions)`, in order, the list of its results. It reads two batches ahead."""
         self._require_open()
+        choices = listed_choices(choices)
         listed = ((source, as_questions(asked, choices)) for source, asked in requests)
         for batch, questions in prefetch(self.feed, listed, self.backend.batch_size):
             yield from self.run_batch(batch, questions)

@@ -21,22 +21,28 @@ class Question:
     """Called with each piece of the text, by a model that can stream. It must not use the pipeline."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "choices", listed_choices(self.choices))
         if self.choices and (
             options := [*self.sampling.needs_logprobs, *["stop"] * bool(self.sampling.stop)]
         ):
             raise InputError(f"choices are scored and not written, so they cannot go with {options[0]}")
 
 
-def as_question(question: Any, choices: Sequence[str] | None = None) -> Question:
+def as_question(question: Any, choices: Sequence[str] = ()) -> Question:
     """`choices` are for a question that has none of its own."""
     if not isinstance(question, Question):
-        return Question(question, choices or ())
-    return Question(question.text, question.choices or choices or (), question.sampling, question.on_delta)
+        return Question(question, choices)
+    return Question(question.text, question.choices or choices, question.sampling, question.on_delta)
+
+
+def listed_choices(choices: Iterable[str] | None) -> Sequence[str]:
+    """A lone text is left as it is, to be refused as one and not read letter by letter."""
+    return choices if isinstance(choices, str) else () if choices is None else tuple(choices)
 
 
 def is_one_question(asked: object) -> bool:
     return isinstance(asked, str) or not isinstance(asked, Iterable)
 
 
-def as_questions(asked: Any, choices: Sequence[str] | None = None) -> list[Question]:
+def as_questions(asked: Any, choices: Sequence[str] = ()) -> list[Question]:
     return [as_question(question, choices) for question in ([asked] if is_one_question(asked) else asked)]
