@@ -16,7 +16,7 @@ _FP8_HEADROOM = 4
 
 
 class Smoothing(NamedTuple):
-    """Each channel of a layer's input loses its mean and is divided by its gain. The weights make up for both."""
+    """Each input channel loses its mean and is divided by its gain. The weights make up for both."""
 
     mean: Tensor
     gain: Tensor
@@ -38,7 +38,7 @@ class Dense(nn.Module):
 
 
 class Hadamard(nn.Module):
-    """Rotates each block of channels, which spreads an outlier over its whole block. It is its own inverse."""
+    """Rotates each block of channels, which spreads an outlier over its block. It is its own inverse."""
 
     matrix: Tensor
 

@@ -1,4 +1,4 @@
-"""The ways to quantize a stage. Each stage names its own, so that nothing else asks what kind of model it is."""
+"""The ways to quantize a stage. Each stage names its own, so that nothing asks what kind of model it is."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -54,7 +54,7 @@ class DenseLayers(Scheme):
     on_gpu: Literal["activations", "weights", "nothing"] = "activations"
     """What a GPU quantizes. A stage that is bound by memory gains nothing from more than its weights."""
     rotate_on_cpu: bool = False
-    """Whether a CPU uses a Hadamard rotation instead. That depends on no data, so stages share the weights."""
+    """Whether a CPU uses a Hadamard rotation instead. That needs no data, so stages share the weights."""
 
     has_fp8 = True
 

@@ -37,7 +37,7 @@ class WeightsFile:
         path.write_bytes(bytes(_ALIGNMENT))  # An empty file cannot be mapped.
 
     def attach(self, graph: onnx.GraphProto, detached: Mapping[str, ir.TensorProtocol]) -> None:
-        """Makes external data of the graph's large initializers, and of the detached weights that it reads."""
+        """Makes external data of its large initializers, and of the detached weights that it reads."""
         for initializer in graph.initializer:
             if _is_large(tensor := ir.from_proto(initializer)):
                 initializer.CopyFrom(self._stored(initializer.name, tensor))

@@ -103,7 +103,7 @@ class Stage:
     """Synthetic inputs by name, in the order that the module takes them, for a number of rows."""
     outputs: tuple[str, ...]
     int8: Scheme | bool = False
-    """How it is quantized, if it is. True is the scheme for convolutions, whose stage takes the pixels alone."""
+    """How it is quantized, if it is. True is for convolutions, whose stage takes the pixels alone."""
     own_rows: tuple[str, ...] = ()
     """The inputs whose number of rows is independent of the others'."""
     exact: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Reads a model that transformers saved, from the hub or a folder. No code of it is run, and no pickle loaded."""
+"""Reads a model that transformers saved, from the hub or a folder. It runs no code and no pickle."""
 
 import json
 import re

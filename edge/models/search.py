@@ -22,7 +22,7 @@ class Decoder(nn.Module, ABC):
     """Reads one token for each of `K` beams. Its state and its caches start as zeros."""
 
     start: int | None
-    """What it reads first. If None, that is the prompt's last token, which the generator puts in `tokens`."""
+    """What it reads first. If None, the prompt's last token, which the generator puts in `tokens`."""
     end: int
     context: Mapping[str, tuple[int | None, ...]]
     """What `prefill` gives, by the shape of one row. None is the prompt's length, and `attention_mask` its mask."""
@@ -78,7 +78,7 @@ class Step(nn.Module):
     def forward(
         self, position: Tensor, tokens: Tensor, ancestry: Tensor, scores: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        """`ancestry[b, k, t]` is the beam that beam `k` grew from at step `t`. Each row has its own `position`."""
+        """`ancestry[b, k, t]` is the beam that beam `k` grew from at step `t`. Each row has a `position`."""
         decoder, given = self.decoder, dict(zip(self.names, tensors, strict=True))
         now, started = position[..., None], position > 0
         previous_step = (now - 1).clamp(min=0).long().expand(-1, self.beams, 1)

@@ -75,7 +75,7 @@ class Backend(ABC):
         return tensors
 
     def copy(self, targets: Sequence[Tensor], to: Index, sources: Sequence[Tensor], of: Index = ()) -> None:
-        """`target[to] = source[of]` for each pair. The shapes are equal. Sources on the host fill whole rows."""
+        """`target[to] = source[of]` for each pair. Shapes are equal. A host's source fills whole rows."""
         for target, source in zip(targets, sources, strict=True):
             target[to] = source[of]
 

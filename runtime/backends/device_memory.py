@@ -20,7 +20,7 @@ _MAX_PITCH = (1 << 31) - 1
 def side_by_side(
     shapes: Mapping[str, DeviceArray], pointer: int, owner: object = None
 ) -> dict[str, DeviceArray]:
-    """Arrays like these, from `pointer` on. Those of one size, such as a KV cache's layers, are evenly spaced."""
+    """Arrays like these, from `pointer` on. Those of one size, as in a KV cache, are evenly spaced."""
     arrays = {}
     for name, like in shapes.items():
         arrays[name] = DeviceArray(pointer, like.shape, like.dtype, owner)
@@ -41,7 +41,7 @@ class _Lease:
 
 
 class MemoryPool:
-    """Blocks are reused and never freed early, since freeing waits for the whole GPU. One stream uses them."""
+    """For one stream. Blocks are reused and not freed, since freeing waits for the whole GPU."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -91,7 +91,7 @@ class Copier:
         self._gpu.copy(target, staged)
 
     def _copy_strided(self, target: int, source: int, axes: Sequence[_Axis], width: int) -> None:
-        """The driver copies lines at a fixed pitch, so the longest axis is one call and the rest are a loop."""
+        """The driver copies lines at a fixed pitch, so one call covers the longest axis."""
         if not all(axis.length for axis in axes):
             return
         outer: list[_Axis] = []

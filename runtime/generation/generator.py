@@ -19,7 +19,7 @@ from edge.runtime.processors.base import Prompt, Segment
 Outcome = TypeVar("Outcome")
 
 Steering = Generator[Sequence[int], np.ndarray, Outcome]
-"""Chooses a row's tokens on the host. It yields a reply so far, and is sent the next token's log probabilities.
+"""Chooses a row's tokens on the host. It yields a reply so far, and is sent the next token's logprobs.
 
 It first yields no tokens. After that, all but the last token of a reply must begin the reply before it.
 """

@@ -45,7 +45,7 @@ class SamplingParams:
     """All three penalties count the reply's own tokens, and not the prompt's."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
-    """If given, each token comes with its log probability, and with this many of the likeliest in its place."""
+    """If given, each token comes with its log probability, and this many of the likeliest in its place."""
     json_schema: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:

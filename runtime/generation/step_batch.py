@@ -72,7 +72,7 @@ class StepBatch:
             self._binding, self._rows, self._lengths = None, [], dict.fromkeys(self._lengths, 0)
 
     def force(self, owner: object, position: int, token: int) -> None:
-        """Makes a row read `token` next, at `position`. It forgets any tokens from there on, and its beams."""
+        """Makes a row read `token` next, at `position`. It forgets its later tokens, and its beams."""
         row, self.positions[owner] = self.row(owner), position
         self._set_tokens({row: token})
         self._backend.clear([self.inputs["ancestry"]], slice(row, row + 1))

@@ -19,7 +19,7 @@ class ChatTemplate:
     def __init__(
         self, source: str, variables: Mapping[str, str], tokenizer: Tokenizer, special_tokens: Collection[str]
     ) -> None:
-        """`special_tokens` are those that the family's prompts use, whether or not the tokenizer marks them."""
+        """`special_tokens` are those of the family's prompts, whether or not the tokenizer marks them."""
         marked = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
         names = sorted({*marked, *special_tokens}, key=len, reverse=True)
         self._tokenizer = tokenizer

@@ -82,7 +82,7 @@ class ChatPipeline(QuestionPipeline[Any], Captioner):
             yield rest
 
     def start_chat(self, turns: Sequence[Turn], batch: Batch, question: Question) -> Future[Answer]:
-        """As `start`. The numbers in `turns` are rows of `batch`, and `question` has the options, not a text."""
+        """As `start`. The numbers in `turns` are rows of `batch`, and `question` has only options."""
         self.require_chat(turns, question)
         for row in sorted(batch.errors):
             raise InputError(f"picture {row + 1}: {batch.errors[row]}")
@@ -150,7 +150,7 @@ class ChatPipeline(QuestionPipeline[Any], Captioner):
         return Caption if question.text == "" and self.question_use == "optional" else Answer
 
     def _encode(self, batch: Batch, keep: bool) -> list[Visual]:
-        """Each is encoded when it is first asked about, unless it is in a GPU feed's memory, which is reused."""
+        """Each is encoded when it is first asked about, unless a GPU feed will reuse its memory."""
         visuals = [Visual(batch.pixels, row, batch.seconds.get(row)) for row in range(len(batch.pixels))]
         if not isinstance(batch.pixels, np.ndarray):
             self._prefiller.encode(visuals)

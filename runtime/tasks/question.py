@@ -11,7 +11,7 @@ from edge.runtime.generation.sampling import GREEDY, SamplingParams
 
 @dataclass(frozen=True)
 class Question:
-    """Wherever a question may be a text, it may be one of these. With no text, it asks for a caption or a class."""
+    """It may stand wherever a question's text may. With no text, it asks for a caption or a class."""
 
     text: str = ""
     choices: Sequence[str] = ()

@@ -20,7 +20,7 @@ class AttentionInputs(NamedTuple):
     """What one layer attends to besides its own tokens."""
 
     mask: Tensor | None = None
-    """Additive, `(rows, 1, queries, keys)`. The keys are the prefix's or the cache's, and then the new ones."""
+    """Additive, `(rows, 1, queries, keys)`. The prefix's or the cache's keys come before the new ones."""
     prefix: KV | None = None
     """Joined to the new keys and values, which suits many queries."""
     kv_cache: Sequence[KV] = ()
@@ -114,7 +114,7 @@ class SelfAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    """Its keys and values come from `CrossKeysValues`. With B rows of those and B * K of `x`, none is repeated."""
+    """Its keys and values come from `CrossKeysValues`. Each of their B rows serves K rows of `x`."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A transformer as a `Decoder`: it attends to the keys and values of its prompt and of what it has written."""
+"""A transformer as a `Decoder`: it attends to the keys and values of its prompt and of its own reply."""
 
 import torch
 from torch import Tensor
