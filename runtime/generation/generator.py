@@ -80,6 +80,11 @@ class TokenGenerator:
         self._running: list[_Request] = []
         self._steps_since_look = 0
 
+    @property
+    def backlog(self) -> int:
+        """How many requests wait for a row."""
+        return len(self._waiting)
+
     def submit(
         self, source: Prompt | Context, decoding: Search | Steering[Any], max_steps: int
     ) -> Future[Any]:

@@ -10,7 +10,7 @@ from edge.runtime.errors import InputError
 from edge.runtime.media.features import open_features, open_regions
 from edge.runtime.media.images import is_photo, model_pixels, open_image, read_image
 from edge.runtime.media.notes import Noted, log_note, note_of, noted
-from edge.runtime.media.sources import ENCODED, host_array
+from edge.runtime.media.sources import ENCODED, FrameFiles, host_array
 from edge.runtime.media.video.recording import evenly_spaced
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ class PhotosOrClips(Clips):
     def read(self, source: Any, threads: int = 1) -> np.ndarray:
         if isinstance(source, Timed) and source.seconds is not None:
             return source
-        if is_photo(source) if isinstance(source, ENCODED) else len(getattr(source, "shape", ())) < 4:
+        if _is_still(source):
             photo = model_pixels(source, self.size, self.filter)
             return noted(photo[None], note_of(photo))
         try:
@@ -221,17 +221,26 @@ def _holds_image(path: str) -> bool:
         return False
 
 
+def _is_still(source: Any) -> bool:
+    if isinstance(source, ENCODED):
+        return is_photo(source)
+    return not isinstance(source, FrameFiles) and len(getattr(source, "shape", ())) < 4
+
+
 def _clip(source: Any, count: int, size: int | None, threads: int, filter: str = "bilinear") -> Timed:
     if isinstance(source, ENCODED):
         from edge.runtime.media.video.opening import open_video
 
         with open_video(source, threads, filter) as video:
             return Timed.of(video.clip(count, size), video.schedule.duration, video.note)
-    frames = host_array(source, "a path, bytes or an array of frames")
-    if frames.ndim != 4 or not len(frames):
-        raise InputError(f"a video array must be (T, H, W, 3), not {frames.shape}")
+    if isinstance(source, FrameFiles):
+        frames, rate = np.array(source.files, object), source.fps
+    else:
+        frames, rate = host_array(source, "a path, bytes or an array of frames"), _ARRAY_RATE
+        if frames.ndim != 4 or not len(frames):
+            raise InputError(f"a video array must be (T, H, W, 3), not {frames.shape}")
     chosen = [model_pixels(f, size, filter) if size else read_image(f) for f in _spread(frames, count)]
-    return Timed.of(np.stack(chosen), len(frames) / _ARRAY_RATE)
+    return Timed.of(np.stack(chosen), len(frames) / rate)
 
 
 def _spread(frames: np.ndarray, count: int) -> np.ndarray:

@@ -3,6 +3,8 @@
 import os
 import re
 import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,14 @@ from edge.runtime.errors import InputError
 FILE = (str, os.PathLike, bytes)
 """What cannot change after it is handed over, and so can be read later."""
 ENCODED = (*FILE, bytearray, memoryview)
+
+
+@dataclass(frozen=True)
+class FrameFiles:
+    """A clip that comes as an encoded picture for each frame. Only those that a model takes are decoded."""
+
+    files: Sequence[bytes]
+    fps: float
 
 
 def is_address(source: Any) -> bool:

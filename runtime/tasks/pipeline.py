@@ -79,7 +79,7 @@ class Pipeline(ABC, Generic[Kind]):
 
     def finish(self, batch: Batch, pending: Sequence[Sequence[Pending[Kind]]]) -> list[list[Kind]]:
         """The results of what `start` gave. It advances until all are written."""
-        futures = [each for row in pending for each in row if isinstance(each, Future)]
+        futures = futures_among(pending)
         try:
             for future in futures:
                 while not future.done():
@@ -131,7 +131,16 @@ class Pipeline(ABC, Generic[Kind]):
             except InputError as error:
                 return self._result_kind(question).failed(str(error))
 
-        return [[attempt(row, question) for question in asked] for row, asked in enumerate(questions)]
+        pending: list[list[Pending[Kind]]] = [[] for _ in questions]
+        try:
+            for row, asked in enumerate(questions):
+                for question in asked:
+                    pending[row].append(attempt(row, question))
+        except BaseException:  # The caller will never see those that began, so they must not go on.
+            for future in futures_among(pending):
+                future.cancel()
+            raise
+        return pending
 
     def _result_kind(self, question: Question) -> type[Kind]:
         return self.result
@@ -199,6 +208,10 @@ class Pipeline(ABC, Generic[Kind]):
 
 
 os.register_at_fork(after_in_child=Pipeline._abandon_all)
+
+
+def futures_among(pending: Iterable[Iterable[Pending[Kind]]]) -> list[Future[Kind]]:
+    return [each for row in pending for each in row if isinstance(each, Future)]
 
 
 def _release(backend: Backend, feed: HostFeed) -> None:
