@@ -44,8 +44,9 @@ def time_command(bundle: Path, rows: Path, *options: str) -> tuple[float, float]
 
 @contextmanager
 def server(bundle: Path, *options: str) -> Iterator[tuple[int, int]]:
-    """Its port on loopback, and its process id."""
-    with subprocess.Popen([*EDGE, "serve", str(bundle), "--port=0", *options], stderr=subprocess.PIPE) as run:
+    """Its port on loopback, and its process id. The clients repeat their inputs, so it caches no prefix."""
+    command = [*EDGE, "serve", str(bundle), "--port=0", "--prefix-cache=0", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as run:
         assert run.stderr
         try:
             yield (

@@ -30,7 +30,7 @@ def server(bundle: Path, requests: clients.Requests, count: int) -> None:
             direct = clients.time_command(bundle, rows)[1]
             served = clients.rate(clients.time_server(port, requests, count, _CLIENTS))
             print(f"edge run {direct:.1f}/s, {_CLIENTS} clients {served:.1f}/s: {served / direct:.0%}")
-        with edge.load(bundle) as vqa:
+        with edge.load(bundle, prefix_cache=0) as vqa:
             for _ in range(_ROUNDS):
                 alone = [timeit(lambda r=request: vqa.answer(*r), number=1) for request in requests]  # type: ignore[misc]
                 times = clients.time_server(port, requests, len(requests), 1)

@@ -1,74 +1,20 @@
 """`edge serve`, as a process of its own on loopback."""
 
-import base64
-import http.client
 import json
-import re
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
+from threading import Event
 
 import pytest
 
+from edge.runtime.bundle import Bundle
 from tests.conftest import CAPTIONS, COLOURS, HAS_TORCH, needs_torch
+from tests.servers import serving, wait_until
 
 QUESTION, NAMES = "What colour is it?", list(COLOURS)
 PREDICT = "/v1/predict?model=colours&question=What+colour+is+it"
-
-
-class Server:
-    def __init__(self, process):
-        self.process = process
-        self.port = next(int(found[1]) for line in process.stderr if (found := re.search(r":(\d+)$", line)))
-        self.url = f"http://127.0.0.1:{self.port}"
-
-    def call(self, path, body=None, **headers):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request("GET" if body is None else "POST", path, body, headers)
-            response = connection.getresponse()
-            text = response.read().decode()
-        return response.status, json.loads(text) if text.startswith("{") else text
-
-    def form(self, *fields):
-        body = b"".join(
-            f'--b\r\nContent-Disposition: form-data; name="{name}"'.encode()
-            + (b'; filename="a"\r\n\r\n' + value if isinstance(value, bytes) else f"\r\n\r\n{value}".encode())
-            + b"\r\n"
-            for name, value in fields
-        )
-        return self.call(
-            "/v1/predict", body + b"--b--", **{"Content-Type": "multipart/form-data; boundary=b"}
-        )
-
-    def half_sent(self, data, **headers):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        connection.request("POST", PREDICT, data[:100], {"Content-Length": len(data), **headers})
-        return connection
-
-
-@contextmanager
-def serving(folder, bundles, *options):
-    for name, bundle in bundles.items():
-        (folder / name).symlink_to(bundle)
-    command = [
-        sys.executable,
-        "-m",
-        "edge",
-        "serve",
-        *(folder / name for name in bundles),
-        "--port=0",
-        *options,
-    ]
-    with subprocess.Popen([*command, "--backend=cpu"], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +61,11 @@ def test_bad_requests_get_their_cause(server, photos):
         (server.call(PREDICT, b""), 422, "empty"),
         (server.call(PREDICT, str(photos[0]).encode()), 422, "not an image"),
         (server.form(("file", photos[0]), ("model", "colours"), ("question", "a")), 422, "reads no path"),
+        (server.call(PREDICT + "&temperature=1", photo), 400, "temperature is not supported"),
+        (server.form(("file", photo), ("questoin", "a")), 400, "questoin is not supported"),
+        (server.call(PREDICT + "&model=other", photo), 400, "model is given more than once"),
+        (server.call(PREDICT + "&focus=1", photo), 400, "true or false"),
+        (server.call(PREDICT + "&choices=red|mauve", photo), 400, "'mauve'"),
         (server.call(PREDICT, b"junk", **form), 400, ""),
         (server.call(PREDICT + "&question=a" * 64, photo), 422, "at most 64"),
         (server.call(PREDICT, b"", **{"Content-Length": str(2 << 20)}), 413, "limit of 1,048,576"),
@@ -126,26 +77,53 @@ def test_bad_requests_get_their_cause(server, photos):
         assert status == expected and cause in found["error"]["message"]
 
 
-def test_the_openai_client_asks_about_an_image(server, photos):
-    openai = pytest.importorskip("openai")
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+def test_choices_are_repeated_or_listed(server, photos):
+    photo = photos[2].read_bytes()
+    (result,) = server.call(PREDICT + "&choice=red&choice=blue", photo)[1]["results"]
+    assert result["output"] == "blue" and result["choices"]["blue"] > 0.5
+    assert result["choices"]["red"] == pytest.approx(1 - result["choices"]["blue"])
+    fields = ("file", photo), ("model", "colours"), ("question", QUESTION[:-1]), ("choices", "red | blue")
+    assert server.form(*fields)[1]["results"] == [result]
 
-    def ask(url, *later, **options):
-        content = [{"type": "text", "text": QUESTION}, {"type": "image_url", "image_url": {"url": url}}]
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}, *later]
-        return client.chat.completions.create(model="colours", messages=messages, temperature=0, **options)
 
-    url = "data:image/jpeg;base64," + base64.b64encode(photos[2].read_bytes()).decode()
-    assert ask(url).choices[0].message.content == "blue" and client.models.list().data[0].id == "colours"
-    later = [{"role": "assistant", "content": "blue"}, {"role": "user", "content": "Is it red?"}]
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in ask(url, *later, stream=True)) == "no"
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        for address in (f"http://127.0.0.1:{listener.getsockname()[1]}/a.jpg", photos[2].as_uri()):
-            with pytest.raises(openai.BadRequestError, match="fetches no address"):
-                ask(address)
-        listener.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            listener.accept()
+@needs_torch
+def test_a_hangup_reloads_with_no_request_lost_and_a_bad_bundle_leaves_the_old(
+    bundle, float_bundle, photos, tmp_path
+):
+    first, second = (shutil.copytree(b, tmp_path / b.name) for b in (bundle, float_bundle))
+    ids, link, enough = [Bundle(first).id, Bundle(second).id], tmp_path / "colours", Event()
+
+    def keep_asking(number):
+        answers = []
+        while not (answers and enough.is_set()):
+            answers.append(server.call(PREDICT, photos[number].read_bytes())[1]["results"][0]["output"])
+        return set(answers)
+
+    def reload(target):
+        link.unlink()
+        link.symlink_to(target)
+        server.process.send_signal(signal.SIGHUP)
+        line = next(line for line in server.process.stderr if "reloaded" in line)
+        return line, server.call("/v1/models")[1]["data"][0]
+
+    with serving(tmp_path, {"colours": first}) as server, ThreadPoolExecutor(3) as pool:
+        clients = pool.map(keep_asking, range(3))
+        try:
+            line, model = reload(second)
+            assert model["bundle"] == ids[1] != ids[0] and ids[1] in line and "reload_error" not in model
+            for file in (second / "cpu").iterdir():  # In place, under the model that is serving.
+                file.write_bytes(bytes(file.stat().st_size))
+            for target, cause in ((second, "does not match its hash"), (tmp_path / "gone", "not a bundle")):
+                line, model = reload(target)
+                assert f"still serves bundle {ids[1]}" in line and cause in line
+                assert model["bundle"] == ids[1] and cause in model["reload_error"]
+                assert server.call(PREDICT, photos[3].read_bytes())[1]["results"][0]["output"] == "yellow"
+                assert server.call("/health")[0] == 200
+            line, model = reload(first)
+            assert model["bundle"] == ids[0] and "reload_error" not in model
+        finally:
+            enough.set()
+        assert list(clients) == [{name} for name in NAMES[:3]]
 
 
 def test_a_key_a_full_queue_and_a_stop_that_loses_nothing(bundle, photos, tmp_path):
@@ -158,9 +136,8 @@ def test_a_key_a_full_queue_and_a_stop_that_loses_nothing(bundle, photos, tmp_pa
             401,
         ]
         assert server.call(PREDICT, b"", Authorization="Bearer sécret")[0] == 401
-        waiting = [server.half_sent(photo.read_bytes(), **key) for photo in photos[:4]]
-        while "edge_queue 4.0" not in server.call("/metrics", **key)[1]:
-            time.sleep(0.01)
+        waiting = [server.half_sent(PREDICT, photo.read_bytes(), **key) for photo in photos[:4]]
+        wait_until(lambda: "edge_queue 4.0" in server.call("/metrics", **key)[1])
         assert server.call(PREDICT, b"", **key)[0] == 429
         server.process.send_signal(signal.SIGTERM)
         with pytest.raises(ConnectionError):

@@ -1,9 +1,14 @@
-"""What a request must pass before it is parsed: the key or the origin, the size limit, and the queue."""
+"""What a request must pass before it is parsed: the key or the origin, the size limit, and the queue.
+
+It also cancels the handling of a request whose client has left.
+"""
 
 import asyncio
 import hmac
 import ipaddress
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -21,7 +26,11 @@ class Limits:
     api_key: str | None = None
     max_body: int = 64 << 20
     max_queue: int = 256
-    """Requests that are being received, waiting or running."""
+    """For each model, the requests that are waiting or running."""
+
+    @property
+    def max_queued_bytes(self) -> int:
+        return _FULL_BODIES * self.max_body
 
 
 def is_loopback(host: str | None) -> bool:
@@ -31,13 +40,15 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def refusal(status: int, cause: str) -> JSONResponse:
+def error_body(status: int, cause: str) -> dict[str, Any]:
     """In OpenAI's form, which its clients turn into exceptions."""
-    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
     text = cause.encode(errors="backslashreplace").decode()
-    return JSONResponse(
-        {"error": {"message": text, "type": _TYPES.get(status, "invalid_request_error")}}, status, headers
-    )
+    return {"error": {"message": text, "type": _TYPES.get(status, "invalid_request_error")}}
+
+
+def refusal(status: int, cause: str) -> JSONResponse:
+    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
+    return JSONResponse(error_body(status, cause), status, headers)
 
 
 @dataclass
@@ -45,10 +56,16 @@ class Load:
     requests: int = 0
     bytes: int = 0
 
+    def add(self, requests: int, size: int) -> None:
+        self.requests += requests
+        self.bytes += size
+
 
 class Gate:
-    def __init__(self, app: ASGIApp, limits: Limits, load: Load) -> None:
-        self._app, self._limits, self._load = app, limits, load
+    """An upload's model is not yet known, so here it needs only some room in all the queues together."""
+
+    def __init__(self, app: ASGIApp, limits: Limits, load: Load, queues: int) -> None:
+        self._app, self._limits, self._load, self._queues = app, limits, load, queues
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -78,33 +95,45 @@ class Gate:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._require_size(int(Headers(scope=scope).get("content-length", 0)))
-        if self._load.requests >= self._limits.max_queue:
+        if self._load.requests >= self._queues * self._limits.max_queue:
             raise HTTPException(429, "the queue is full; try again")
         chunks: list[bytes] = []
-        self._load.requests += 1
+        self._load.add(1, 0)
         try:
             if await asyncio.wait_for(self._receive(receive, chunks), _UPLOAD_SECONDS):
-                whole = [{"type": "http.request", "body": (body := b"".join(chunks))}]
-                chunks[:] = [body]
-
-                async def again() -> Message:
-                    return whole.pop() if whole else await receive()
-
-                await self._app(scope, again, send)
+                chunks[:] = [b"".join(chunks)]
+                await self._handle(scope, chunks[0], receive, send)
         except asyncio.TimeoutError:
             raise HTTPException(408, f"the upload took over {_UPLOAD_SECONDS} s") from None
         finally:
-            self._load.requests -= 1
-            self._load.bytes -= sum(map(len, chunks))
+            self._load.add(-1, -sum(map(len, chunks)))
+
+    async def _handle(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """In a task of its own, which is cancelled if the client leaves."""
+        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+        handling = asyncio.ensure_future(self._app(scope, messages.get, send))
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            handling.cancel()
+
+        watching = asyncio.create_task(watch())
+        try:
+            with suppress(asyncio.CancelledError):
+                await handling
+        finally:
+            watching.cancel()
 
     async def _receive(self, receive: Receive, chunks: list[bytes]) -> bool:
         """False if the client has gone."""
         size = 0
         while (message := await receive())["type"] == "http.request":
             chunks.append(chunk := message.get("body", b""))
-            self._load.bytes += len(chunk)
+            self._load.add(0, len(chunk))
             self._require_size(size := size + len(chunk))
-            if self._load.bytes > _FULL_BODIES * self._limits.max_body:
+            if self._load.bytes > self._queues * self._limits.max_queued_bytes:
                 raise HTTPException(429, "the queue is full of large uploads; try again")
             if not message.get("more_body"):
                 return True

@@ -11,7 +11,8 @@ _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 
 
 
 class Metrics:
-    def __init__(self, load: Load) -> None:
+    def __init__(self) -> None:
+        self.load = load = Load()
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(
             "edge_requests", "POST requests that were answered", ["status"], registry=registry

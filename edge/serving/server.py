@@ -1,26 +1,22 @@
 """Loads bundles, and serves them until a signal comes."""
 
+import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import uvicorn
 
 from edge.runtime.bundle import Bundle
 from edge.runtime.errors import EdgeError
-from edge.runtime.feeds.host import Batch
-from edge.runtime.loader import load
-from edge.runtime.tasks.pipeline import Pipeline
-from edge.serving.app import Served, make_app
-from edge.serving.batcher import Batcher
-from edge.serving.gate import Limits, Load, is_loopback
+from edge.serving.app import make_app
+from edge.serving.gate import Limits, is_loopback
 from edge.serving.metrics import Metrics
-from edge.tasks import task_named
+from edge.serving.model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +27,20 @@ def serve(bundles: Sequence[Path], host: str, port: int, limits: Limits, options
         raise EdgeError(
             f"other machines can reach {host or 'that address'}, so set EDGE_API_KEY or --api-key"
         )
-    opened = {path.absolute().name.strip(".") or path.resolve().name: Bundle(path) for path in bundles}
-    if len(opened) < len(bundles):
+    paths = {path.absolute().name.strip(".") or path.resolve().name: path.absolute() for path in bundles}
+    if len(paths) < len(bundles):
         raise EdgeError("two bundles' folders have the same name; rename one")
-    metrics, models = Metrics(under_way := Load()), {}
+    for path in bundles:
+        Bundle(path)  # A wrong path is reported before any model loads.
+    metrics, models, hangup = Metrics(), {}, asyncio.Event()
     with ExitStack() as stack:
         listener = stack.enter_context(_bound(host, port))
-        for name, bundle in opened.items():
-            pipeline = stack.enter_context(load(bundle.path, **options))
-            _warm(pipeline, task_named(bundle.manifest.task).stock_questions[0])
-            batcher = stack.enter_context(closing(Batcher(pipeline, metrics.batches.labels(name).observe)))
-            models[name] = Served(name, bundle.manifest, batcher)
-        app = make_app(models, limits, under_way, metrics)
-        config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", ws="none")
+        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, lambda *_: hangup.set()))
+        for name, path in paths.items():
+            model = ServedModel(name, path, options, limits, metrics.batches.labels(name).observe)
+            models[name] = stack.enter_context(closing(model))
+        app = make_app(models, limits, metrics, lambda _: _reloading(models.values(), hangup))
+        config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="on", ws="none")
         server = uvicorn.Server(config)
         # uvicorn finishes its requests and then raises the signal again, which would make the stop a failure.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -52,6 +49,24 @@ def serve(bundles: Sequence[Path], host: str, port: int, limits: Limits, options
         shown = f"[{host}]" if ":" in host else host
         log.info("serving %s at http://%s:%d", ", ".join(models), shown, listener.getsockname()[1])
         server.run([listener])
+
+
+@asynccontextmanager
+async def _reloading(models: Collection[ServedModel], hangup: asyncio.Event) -> AsyncIterator[None]:
+    """At each SIGHUP, one model at a time, so that only one is in memory twice."""
+
+    async def reload_when_asked() -> None:
+        while await hangup.wait():
+            hangup.clear()
+            for model in models:
+                await model.reload()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    task = asyncio.create_task(reload_when_asked())
+    try:
+        yield
+    finally:
+        task.cancel()
 
 
 def _bound(host: str, port: int) -> socket.socket:
@@ -64,11 +79,3 @@ def _bound(host: str, port: int) -> socket.socket:
         listener.close()
         raise EdgeError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     return listener
-
-
-def _warm(pipeline: Pipeline[Any], question: str) -> None:
-    """A GPU prepares each size of batch at its first use, which no request should wait for."""
-    media, most = pipeline.feed.media, pipeline.backend.batch_size
-    sizes = {min(1 << power, most) for power in range(most.bit_length() + 1)}
-    for rows in sorted(sizes) if pipeline.backend.device is not None else ():
-        pipeline.run_batch(Batch(np.zeros((rows, *media.shape), media.dtype), {}), [[question]] * rows)
