@@ -113,10 +113,15 @@ def test_each_frame_is_on_screen_within_the_tolerance_and_they_keep_their_order(
     assert (np.diff(numbers) >= 0).all()
 
 
+def test_only_the_last_frame_before_a_keyframe_moves(tmp_path):
+    path = write_video(tmp_path / "a.mp4", FRAMES, options={"g": "48"})
+    assert numbers_in(Clips(80, 8).read(path)) == [6, 18, 30, 38, 54, 66, 78, 86]
+
+
 def test_a_window_keeps_its_frames_inside_it(tmp_path):
     with VideoFile(write_video(tmp_path / "a.mp4", FRAMES, options={"g": "13"})) as video:
         windows = [numbers_in(window.pixels) for window in video.windows(1.92, 8, 80)]
-    assert windows == [[1, 7, 13, 19, 26, 31, 39, 43], [52, 55, 65, 67, 73, 79, 85, 91]]
+    assert windows == [[3, 7, 15, 19, 27, 31, 39, 43], [52, 55, 65, 69, 73, 81, 85, 91]]
 
 
 def test_damage_in_one_group_leaves_the_others(tmp_path):

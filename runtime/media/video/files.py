@@ -52,7 +52,7 @@ class VideoFile(Recording):
                 further = max(2 * further, 1)
                 threads = 1 if decoder.damaged else threads  # Threads lose sound frames with a damaged one.
 
-    def _near(self, times: np.ndarray, tolerance: float | np.ndarray) -> np.ndarray:
+    def _near(self, times: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
         return self.timeline.cheapest(times, tolerance) if self._large else self.schedule.showing(times)
 
     def _pictures(self, numbers: list[int], size: int | None) -> Iterator[np.ndarray]:

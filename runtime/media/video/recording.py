@@ -108,10 +108,11 @@ class Recording(ABC):
             yield Window(float(start), float(end), np.stack(list(islice(pixels, count))))
 
     def _sample(self, start: float | np.ndarray, end: float | np.ndarray, count: int) -> np.ndarray:
+        times = evenly_spaced(start, end, count)
         tolerance = _TOLERANCE * (end - start) / max(count, _LEAST_PARTS)
-        return self._near(evenly_spaced(start, end, count), tolerance)
+        return self._near(times.ravel(), np.broadcast_to(tolerance, times.shape).ravel())
 
-    def _near(self, times: np.ndarray, tolerance: float | np.ndarray) -> np.ndarray:
+    def _near(self, times: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
         """The number of a frame that is on screen within `tolerance` seconds of each time."""
         return self.schedule.showing(times)
 

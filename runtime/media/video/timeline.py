@@ -81,18 +81,24 @@ class Timeline:
             place -= 1  # Shown before its keyframe, it also leans on the group before.
         return int(self.keys[max(place - further, 0)])
 
-    def cheapest(self, times: np.ndarray, tolerance: float | np.ndarray) -> np.ndarray:
-        """For each time, the frame within `tolerance` seconds of it that takes the least decoding.
+    def cheapest(self, times: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+        """Frames within `tolerance` seconds of these rising times, moved only where that spares decoding.
 
-        That is a keyframe, or else the earliest frame, since decoding goes on from the keyframe before.
+        Decoding runs from a keyframe to the last frame that is wanted before the next. That frame becomes a
+        keyframe if one is near enough, and otherwise the earliest allowed.
         """
         schedule = self.schedule
         exact, latest = schedule.showing(times), schedule.showing(times + tolerance)
         earliest = np.minimum(schedule.times.searchsorted(times - tolerance - 1e-6), exact)
+
         keys = np.sort([-1, *self.numbers[self.keys], len(schedule.times)])
-        place = keys.searchsorted(exact, "right")
-        key_before, key_after = keys[place - 1], keys[place]
-        return np.select([key_before >= earliest, key_after <= latest], [key_before, key_after], earliest)
+        group = keys.searchsorted(exact, "right")
+        before, after = keys[group - 1], keys[group]
+        nearer_after = (before < earliest) | (after - exact < exact - before)
+        moved = np.where((after <= latest) & nearer_after, after, np.maximum(before, earliest))
+
+        passed_on_the_way = np.append(moved[1:] < after[:-1], False)
+        return np.where(passed_on_the_way, exact, moved)
 
     def runs(self, numbers: Sequence[int]) -> Iterator[Run]:
         """The least decoding that gives these frames, whose numbers must rise."""
