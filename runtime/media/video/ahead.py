@@ -7,15 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from edge.runtime.machine import usable_cores
-from edge.runtime.media.kinds import Clips
 from edge.runtime.media.notes import log_note
 from edge.runtime.media.sources import is_live
 from edge.runtime.media.video.live import live_windows
 from edge.runtime.media.video.opening import open_video
-from edge.runtime.media.video.recording import Window
+from edge.runtime.media.video.recording import ClipFormat, Window
 
 
-def window_batches(source: Any, seconds: float, clips: Clips, size: int) -> Generator[list[Window]]:
+def window_batches(source: Any, seconds: float, clips: ClipFormat, size: int) -> Generator[list[Window]]:
     """The windows that are ready, up to `size` at a time.
 
     A file waits for its reader. A live source cannot, so only its newest window is kept.
@@ -69,7 +68,7 @@ def window_batches(source: Any, seconds: float, clips: Clips, size: int) -> Gene
         thread.join(1)  # A source that has gone silent holds it until its timeout.
 
 
-def _file_windows(source: Any, seconds: float, clips: Clips) -> Iterator[Window]:
+def _file_windows(source: Any, seconds: float, clips: ClipFormat) -> Iterator[Window]:
     with open_video(source, min(usable_cores(), 16), clips.filter) as video:
         yield from video.windows(seconds, clips.frames, clips.size)
         log_note(source, video.note)

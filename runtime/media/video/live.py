@@ -12,10 +12,9 @@ import av
 import numpy as np
 
 from edge.runtime.errors import InputError
-from edge.runtime.media.kinds import Clips
 from edge.runtime.media.sources import is_address, public_name
 from edge.runtime.media.video.frames import Converter, open_container, reading, video_stream
-from edge.runtime.media.video.recording import Window, evenly_spaced
+from edge.runtime.media.video.recording import ClipFormat, Window, evenly_spaced
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ _MAX_LAG = 3.0
 """Seconds by which decoding may fall behind the source before it skips to the next keyframe."""
 
 
-def live_windows(source: Any, seconds: float, clips: Clips, stop: Event) -> Iterator[Window]:
+def live_windows(source: Any, seconds: float, clips: ClipFormat, stop: Event) -> Iterator[Window]:
     """Times count from the first frame. It ends only at `stop`, or raises if no frame ever comes."""
     began, end, wait = None, 0.0, _FIRST_WAIT
     while not stop.is_set():
@@ -109,7 +108,7 @@ class _Sampler:
     _seen: int
     _skipped: int
 
-    def __init__(self, start: float, seconds: float, clips: Clips) -> None:
+    def __init__(self, start: float, seconds: float, clips: ClipFormat) -> None:
         self._seconds, self._count, self._convert = seconds, clips.frames, Converter(clips.size, clips.filter)
         self._now, self._showing, self._period = start, None, 0.0
         self._begin(start)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, repeat
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,17 @@ Self = TypeVar("Self", bound="Recording")
 def evenly_spaced(start: float | np.ndarray, end: float | np.ndarray, count: int) -> np.ndarray:
     """The middle of each of `count` equal parts."""
     return start + (end - start) * (np.arange(count) + 0.5) / count
+
+
+class ClipFormat(Protocol):
+    """How a model takes a clip."""
+
+    @property
+    def frames(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def filter(self) -> str: ...
 
 
 @dataclass(frozen=True)
