@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from edge.calibration.int8 import FP8_MAX, Target, dequantize, quantize, weight_scales
+from edge.calibration.int8 import FP8_MAX, ROWS_AT_ONCE, Target, dequantize, quantize, weight_scales
 
 ALIGNMENT = 32
 """The tensor cores take a layer whose number of inputs is a multiple of this."""
@@ -102,11 +102,12 @@ class QuantizedDense(nn.Module):
 
         if fp8:
             scale = weight.abs().max().clamp(min=1e-12) / FP8_MAX
-            rounded = (weight / scale).clamp(-FP8_MAX, FP8_MAX)
+            rounded = (weight / scale).clamp_(-FP8_MAX, FP8_MAX).to(stored)
         else:
             scale = weight_scales(weight, weight.new_zeros(()) if bias is None else bias, self.scale, target)
-            rounded = (weight / scale[:, None]).round()
-        self.register_buffer("weight", rounded.to(stored))
+            parts = zip(weight.split(ROWS_AT_ONCE), scale.split(ROWS_AT_ONCE), strict=True)
+            rounded = torch.cat([(rows / scales[:, None]).round_().to(stored) for rows, scales in parts])
+        self.register_buffer("weight", rounded)
         self.register_buffer("weight_scale", scale)
         self.register_buffer("weight_zero", torch.zeros_like(scale, dtype=stored))
         if target.unsigned and not self.per_token and bias is not None:

@@ -9,6 +9,8 @@ from edge.calibration.fuse import Layer
 from edge.calibration.observers import Range
 
 FP8_MAX = 448
+ROWS_AT_ONCE = 4096
+"""Of a weight matrix, so that a large one is not copied several times over."""
 
 
 @dataclass(frozen=True)
@@ -156,8 +158,9 @@ class Int8Layer(nn.Module):
 
 def weight_scales(weight: Tensor, bias: Tensor, input_step: float | Tensor, target: Target) -> Tensor:
     """One for each filter. A floor keeps a dead channel's scale positive, and its bias within 32 bits."""
+    peaks = torch.cat([_peaks(rows, target) for rows in weight.split(ROWS_AT_ONCE)])
     floor = (bias.abs() / input_step / 2**30).clamp(min=1e-12)
-    return torch.maximum(_peaks(weight, target) / 127, floor)
+    return torch.maximum(peaks / 127, floor)
 
 
 def _peaks(weight: Tensor, target: Target) -> Tensor:

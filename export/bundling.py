@@ -40,9 +40,11 @@ from edge.runtime.bundle import (
 from edge.runtime.errors import EdgeError, UnavailableError
 from edge.runtime.folders import Draft, replacing_folder
 from edge.runtime.gpu import require_gpu
-from edge.runtime.machine import release_freed_memory
+from edge.runtime.machine import release_freed_memory, returning_freed_memory
 
 log = logging.getLogger(__name__)
+
+_LARGE_WEIGHTS = 64 << 20
 
 
 def export_bundle(
@@ -50,7 +52,7 @@ def export_bundle(
 ) -> Bundle:
     """Quantized if the checkpoint has a calibration. `out` changes only if every graph passes its checks."""
     model = checkpoint.model
-    with replacing_folder(out, check_destination(out)) as draft:
+    with returning_freed_memory(), replacing_folder(out, check_destination(out)) as draft:
         write_vocabulary(model.vocabulary, draft.path)
         checkpoint.write(lambda name: draft.path(f"{TORCH}/{name}"), whole=True)
         variants, parity = {}, {}
@@ -101,7 +103,7 @@ class _VariantWriter:
         specs, probes, outputs = {}, {}, dict[int, Any]()
         for name, stage in self._model.stages().items():
             specs[name], probes[name], outputs = self._write_stage(name, stage, outputs)
-            release_freed_memory()
+            self._release_memory()
         self._draft.write(probe := f"{self.name}/probe.npz", probe_file(probes))
         quantized = "fp8" if TARGETS[self._target].fp8 else "int8"
         return Variant(quantized if self._config else f"fp{self._dtype.itemsize * 8}", specs, probe)
@@ -118,12 +120,13 @@ class _VariantWriter:
         steps = self._write_cut(name, stage, graph, calls) if self.name == "gpu" and calls else []
 
         stage = replace(stage, module=torch.nn.Identity())
+        self._release_memory()
         reference = lower_stage(name, float_stage, self._target, self._config, simulate=True)
         examples = Examples(stage, reference, earlier)
         is_quantized = self._config and name in self._config.stages
         probe = probe_stage(stage, examples, reference, self._dtype, float_stage if is_quantized else None)
         del reference
-        release_freed_memory()
+        self._release_memory()
         session = open_session(
             self._draft.folder / file, self._weights.path, self.name == "gpu", planned=False
         )
@@ -143,6 +146,11 @@ class _VariantWriter:
             replace(step, weights=self._weights_name) if isinstance(step, GraphSpec) else step
             for step in steps
         ]
+
+    def _release_memory(self) -> None:
+        """It takes a second, which only a large model repays."""
+        if self._weights.path.stat().st_size > _LARGE_WEIGHTS:
+            release_freed_memory()
 
     def _write_graph(self, file: str, graph: onnx.ModelProto) -> str:
         self._draft.write(file, graph.SerializeToString())

@@ -3,8 +3,12 @@
 import ctypes
 import gc
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_lasting_options = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
+"""At first, those that glibc settles on by itself once it has seen large blocks."""
 
 
 def usable_cores() -> int:
@@ -13,13 +17,28 @@ def usable_cores() -> int:
 
 def keep_freed_memory() -> None:
     """For the rest of the process. Otherwise glibc returns each large tensor, and faults it in again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    _lasting_options.update({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
+    _set_malloc_options(_lasting_options)
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """Inside, glibc returns each large tensor at once. That is slower, and the peak is far lower."""
+    _set_malloc_options({_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 20})
+    try:
+        yield
+    finally:
+        _set_malloc_options(_lasting_options)
 
 
 def release_freed_memory() -> None:
-    """Hands back what glibc has kept of the memory that was freed."""
+    """Frees what only cycles hold, and hands back what glibc has kept."""
     gc.collect()
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
+
+
+def _set_malloc_options(options: Mapping[int, int]) -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, value in options.items():
+            mallopt(option, value)

@@ -25,7 +25,7 @@ class Decoder(nn.Module, ABC):
     """What it reads first. If None, the prompt's last token, which the generator puts in `tokens`."""
     end: int
     context: Mapping[str, tuple[int | None, ...]]
-    """What `prefill` gives, by the shape of one row. None is the prompt's length, and `attention_mask` its mask."""
+    """What `prefill` gives, by the shape of one row. None is the length of the prompt's `attention_mask`."""
     state: Mapping[str, int]
     """What a beam carries to its next step, `(B, K, width)`, by width."""
     caches: Mapping[str, tuple[int, int]]

@@ -35,6 +35,7 @@ def open_session(
         options.add_external_initializers_from_files_in_memory([weights.name], [data], [len(data)])
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
     options.log_severity_level, options.enable_mem_pattern = 3, planned
     options.intra_op_num_threads = usable_cores()
     # Idle workers would otherwise spin, taking cores from the decoders and the other stages.
