@@ -31,7 +31,7 @@ def manifest(requests: Requests, column: str, count: int) -> Iterator[Path]:
 
 def time_command(bundle: Path, rows: Path, *options: str) -> tuple[float, float]:
     """Seconds until `edge run` prints its first result, and results a second once its bundle is loaded."""
-    command = [*EDGE, "run", str(bundle), f"--manifest={rows}", "--json", *options]
+    command = [*EDGE, "run", str(bundle), f"--manifest={rows}", "--json", "--prefix-cache=0", *options]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
         assert run.stdout

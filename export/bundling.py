@@ -128,7 +128,7 @@ class _VariantWriter:
         del reference
         self._release_memory()
         session = open_session(
-            self._draft.folder / file, self._weights.path, self.name == "gpu", planned=False
+            self._draft.folder / file, as_written=self.name == "gpu", planned=False, frugal=True
         )
         self.parity[name] = check_parity(file, session, stage, examples, probe.tolerance)
 

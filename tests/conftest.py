@@ -1,17 +1,20 @@
 """A tiny backbone and a task that it can learn, so that the real code runs in seconds with no download."""
 
 import csv
+import gc
 import json
 import logging
 import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 
@@ -58,6 +61,7 @@ def pytest_configure():
         return
     # Given pytest's log handlers, PyTorch would describe every step of every trace.
     logging.getLogger("torch.__trace").addHandler = lambda handler: None
+    gc.set_threshold(50_000)  # Tracing makes many objects, and each full collection is slow.
     from timm.models import ResNet, register_model, resnet  # Not at the top, since it imports Triton.
 
     @register_model
@@ -274,19 +278,27 @@ def export(checkpoint, folder, *options, model="vqa_relation"):
     return folder
 
 
+def exported_once(request, checkpoint, *options, model="vqa_relation"):
+    """For a session's fixture. It is slow, so xdist's workers share it. `checkpoint` is a function."""
+    root = request.getfixturevalue("tmp_path_factory").getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / request.fixturename
+    with FileLock(folder.with_suffix(".lock")):
+        return folder if folder.exists() else export(checkpoint(), folder, *options, model=model)
+
+
 @pytest.fixture(scope="session")
 def bundle(request, tmp_path_factory):
     """With no torch to make one, the newest that is stored, which knows only the colours."""
-    folder = tmp_path_factory.mktemp("int8")
     if HAS_TORCH:
-        return export(request.getfixturevalue("checkpoint"), folder, "--int8")
+        return exported_once(request, partial(request.getfixturevalue, "checkpoint"), "--int8")
+    folder = tmp_path_factory.mktemp("int8")
     shutil.unpack_archive(max((Path(__file__).parent / "stored").iterdir()), folder)
     return folder / "bundle"
 
 
 @pytest.fixture(scope="session")
-def float_bundle(checkpoint, tmp_path_factory):
-    return export(checkpoint, tmp_path_factory.mktemp("float"))
+def float_bundle(request):
+    return exported_once(request, partial(request.getfixturevalue, "checkpoint"))
 
 
 @pytest.fixture
@@ -332,8 +344,9 @@ def caption_checkpoint(backbone, clips, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def caption_bundle(caption_checkpoint, tmp_path_factory):
-    return export(caption_checkpoint, tmp_path_factory.mktemp("int8"), "--int8", model="video_deliberation")
+def caption_bundle(request):
+    checkpoint = partial(request.getfixturevalue, "caption_checkpoint")
+    return exported_once(request, checkpoint, "--int8", model="video_deliberation")
 
 
 @pytest.fixture(scope="session")
@@ -357,10 +370,10 @@ def stored_format_2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def chat_bundle(stored_format_2, tmp_path_factory):
+def chat_bundle(stored_format_2, request):
     """A tiny SmolVLM with random weights, in float."""
-    checkpoint, folder = stored_format_2 / "smolvlm/checkpoint", tmp_path_factory.mktemp("chat")
-    return export(checkpoint, folder, "--target", "cpu", model="video_smolvlm")
+    checkpoint = partial(stored_format_2.joinpath, "smolvlm/checkpoint")
+    return exported_once(request, checkpoint, "--target", "cpu", model="video_smolvlm")
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,9 @@ Feed = Annotated[str, Option(help="What decodes inputs: auto, dali, nvidia or ho
 Device = Annotated[int, Option(help="The GPU's index.")]
 BatchSize = Annotated[int | None, Option(help="The most inputs in a batch. By default the backend chooses.")]
 Kernels = Annotated[bool, Option(help="On a GPU, use the C++ kernels where they measure faster.")]
+PrefixCache = Annotated[
+    float, Option(metavar="MIB", min=0, help="What a transformer keeps of the pictures that it saw last.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 MAX_DROP_HELP = "Points of accuracy that INT8 may lose. It also bounds how many outputs change."
 MaxDrop = Annotated[float, Option(help=MAX_DROP_HELP)]

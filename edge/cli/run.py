@@ -20,6 +20,7 @@ from edge.cli.options import (
     Inputs,
     Kernels,
     Manifest,
+    PrefixCache,
     Questions,
     load_options,
 )
@@ -48,6 +49,7 @@ def run(
     feed: Feed = "auto",
     kernels: Kernels = True,
     batch_size: BatchSize = None,
+    prefix_cache: PrefixCache = 96,
     device: Device = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -57,7 +59,7 @@ def run(
     from edge.runtime.tasks.question import Question
 
     inputs, opened = inputs or [], Bundle(bundle)
-    options = load_options(backend, feed, kernels, batch_size, device)
+    options = load_options(backend, feed, kernels, batch_size, device) | {"prefix_cache": prefix_cache}
     if vtt and (as_json or every is None):
         raise EdgeError("--vtt goes with --every, and not with --json")
     if ray and (not output or device):

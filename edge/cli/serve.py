@@ -11,6 +11,7 @@ from edge.cli.options import (
     Device,
     Feed,
     Kernels,
+    PrefixCache,
     load_options,
 )
 
@@ -26,10 +27,7 @@ def serve(
         int, Option(min=1, help="Requests for one model, beyond which it answers 429.")
     ] = 256,
     max_body: Annotated[float, Option(metavar="MIB", min=0.001, max=1024, help="The largest request.")] = 64,
-    prefix_cache: Annotated[
-        float,
-        Option(metavar="MIB", min=0, help="What each transformer keeps of the pictures that it saw last."),
-    ] = 96,
+    prefix_cache: PrefixCache = 96,
     backend: Backend = "auto",
     feed: Feed = "auto",
     kernels: Kernels = True,

@@ -1,7 +1,6 @@
 """Made-up requests, which prepare a GPU and show whether a model still works."""
 
 import logging
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from edge.runtime.feeds.host import Batch
 from edge.runtime.media import Media, PhotosOrClips
 from edge.runtime.tasks.blank import BlankPipeline
 from edge.runtime.tasks.pipeline import Pipeline
+from edge.runtime.text import known_words
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,7 @@ def trial_question(pipeline: Pipeline[Any]) -> str:
     """In words from the model's own vocabulary, whatever its language. Empty if it takes no question."""
     if pipeline.question_use == "refused":
         return ""
-    tokenizer = pipeline.tokenizer
-    tokens = (tokenizer.id_to_token(index) or "" for index in range(tokenizer.get_vocab_size()))
-    words = [*islice(filter(str.isalnum, tokens), _WORDS)]
+    words = known_words(pipeline.tokenizer, _WORDS)
     return " ".join([words[0], "_____"] if isinstance(pipeline, BlankPipeline) else words)
 
 

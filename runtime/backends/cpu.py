@@ -22,11 +22,16 @@ if not onnxruntime_telemetry_wanted():
 
 
 def open_session(
-    graph: bytes | Path, weights: Path | None = None, as_written: bool = False, planned: bool = True
+    graph: bytes | Path,
+    weights: Path | None = None,
+    as_written: bool = False,
+    planned: bool = True,
+    frugal: bool = False,
 ) -> onnxruntime.InferenceSession:
     """A graph made for a GPU must run `as_written`: fused into a CPU's INT8 kernels, it could saturate.
 
     If `planned`, each shape gets a block of memory of its own, which does not pay where shapes vary.
+    A `frugal` session is slower, and holds no copy of its weights.
     """
     options = onnxruntime.SessionOptions()
     if weights:
@@ -35,7 +40,9 @@ def open_session(
         options.add_external_initializers_from_files_in_memory([weights.name], [data], [len(data)])
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if frugal:
         options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.log_severity_level, options.enable_mem_pattern = 3, planned
     options.intra_op_num_threads = usable_cores()
     # Idle workers would otherwise spin, taking cores from the decoders and the other stages.
