@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -55,6 +56,14 @@ class MemoryPool:
         return side_by_side(arrays, pointer, lease)
 
 
+class _Layout(NamedTuple):
+    """A `DeviceArray` that keeps no memory alive."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 class _Axis(NamedTuple):
     length: int
     target_stride: int
@@ -70,7 +79,8 @@ class Copier:
         self, targets: Sequence[DeviceArray], to: Index, sources: Sequence[DeviceArray], of: Index
     ) -> None:
         """`target[to] = source[of]` for each pair."""
-        for (target, source), group in _evenly_spaced(targets, sources):
+        for first, group in _evenly_spaced(_layouts(targets), _layouts(sources)):
+            target, source = targets[first], sources[first]
             target_start, shape, target_strides = _select(target, to)
             source_start, source_shape, source_strides = _select(source, of)
             if (shape, target.dtype) != (source_shape, source.dtype):
@@ -109,16 +119,18 @@ class Copier:
             self._gpu.copy_lines(to, of, width, *lines)
 
 
-def _evenly_spaced(
-    targets: Sequence[DeviceArray], sources: Sequence[DeviceArray]
-) -> Iterator[tuple[tuple[DeviceArray, DeviceArray], _Axis]]:
-    """Each run of like pairs that lie at fixed distances, as its first pair and one more axis."""
-    pairs, start = list(zip(targets, sources, strict=True)), 0
+@lru_cache(maxsize=256)
+def _evenly_spaced(targets: tuple[_Layout, ...], sources: tuple[_Layout, ...]) -> list[tuple[int, _Axis]]:
+    """Each run of like pairs that lie at fixed distances, as its first pair's place and one more axis.
+
+    A step asks this of the same arrays again and again.
+    """
+    pairs, runs, start = list(zip(targets, sources, strict=True)), [], 0
 
     def distances(index: int) -> tuple[int, ...] | None:
         both = list(zip(pairs[index], pairs[index + 1], strict=True))
         alike = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in both)
-        apart = all(a.nbytes <= b.pointer - a.pointer <= _MAX_PITCH for a, b in both)
+        apart = all(DeviceArray(*a).nbytes <= b.pointer - a.pointer <= _MAX_PITCH for a, b in both)
         return tuple(b.pointer - a.pointer for a, b in both) if alike and apart else None
 
     gaps = [*map(distances, range(len(pairs) - 1)), None]
@@ -126,8 +138,13 @@ def _evenly_spaced(
         gap, count = gaps[start], 1
         while gap and gaps[start + count - 1] == gap:
             count += 1
-        yield pairs[start], _Axis(count, *gap or (0, 0))
+        runs.append((start, _Axis(count, *gap or (0, 0))))
         start += count
+    return runs
+
+
+def _layouts(arrays: Sequence[DeviceArray]) -> tuple[_Layout, ...]:
+    return tuple(_Layout(array.pointer, array.shape, array.dtype) for array in arrays)
 
 
 def _select(array: DeviceArray, index: Index) -> tuple[int, tuple[int, ...], list[int]]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from edge.runtime.backends.contract import Backend, Tensor
-from edge.runtime.generation.kv_cache import Context, total_length
+from edge.runtime.generation.kv_cache import Context
 from edge.runtime.generation.prefill import Prefiller
 from edge.runtime.generation.step_batch import StepBatch
 from edge.runtime.processors.base import Prompt, Segment
@@ -53,13 +53,10 @@ class _Request:
     decoding: Search | Steering[Any]
     max_steps: int
     start_token: int = 0
+    prompt_length: int = 0
     segments: Sequence[Segment] = ()
     contexts: Sequence[Context] = ()
     future: Future[Any] = field(default_factory=Future)
-
-    @property
-    def prompt_length(self) -> int:
-        return total_length(self.contexts) or sum(len(segment.tokens) for segment in self.segments)
 
 
 class TokenGenerator:
@@ -95,6 +92,7 @@ class TokenGenerator:
         else:
             assert self._prefiller
             request.segments, request.start_token = self._prefiller.segments(source), source.last_token or 0
+            request.prompt_length = len(source)
         if not isinstance(decoding, Search):
             next(decoding)
         with self._waiting_lock:
@@ -130,25 +128,23 @@ class TokenGenerator:
     def _admit(self) -> list[_Request]:
         """In order. With dynamic shapes nothing is gained by prefilling other pictures at the same time."""
         admitted: list[_Request] = []
-        rows = len(self._running) + len(self._ready)
-        longest = max((request.prompt_length for request in self._running + self._ready), default=0)
         with self._waiting_lock:
-            while self._waiting and rows < self._max_rows:
+            while self._waiting:
                 request = self._waiting[0]
                 if not request.future.cancelled():
-                    longest = max(longest, request.prompt_length)
-                    if rows and (rows + 1) * longest > _MAX_CACHED_TOKENS:
-                        break
-                    if (
-                        admitted
-                        and not self._backend.static_shapes
-                        and _visuals(request) != _visuals(admitted[0])
+                    same_pictures = not admitted or _visuals(request) == _visuals(admitted[0])
+                    if not (same_pictures or self._backend.static_shapes) or not self._has_room(
+                        [*admitted, request]
                     ):
                         break
                     admitted.append(request)
-                    rows += 1
                 self._waiting.popleft()
         return admitted
+
+    def _has_room(self, newcomers: list[_Request]) -> bool:
+        requests = self._running + self._ready + newcomers
+        cached_tokens = len(requests) * max(request.prompt_length for request in requests)
+        return len(requests) == 1 or (len(requests) <= self._max_rows and cached_tokens <= _MAX_CACHED_TOKENS)
 
     def _prefill(self, requests: list[_Request]) -> None:
         if prompted := [request for request in requests if request.segments]:
@@ -164,7 +160,7 @@ class TokenGenerator:
             steps = max(request.max_steps for request in joining)
             self._batch.join({r: r.contexts for r in joining}, steps, [r.start_token for r in joining])
             for request in joining:
-                request.contexts = [context._replace(tensors={}) for context in request.contexts]
+                request.contexts = ()  # The batch has its own copy.
         outputs = self._batch.step()
         self._finish_searches(outputs)
         for request in [r for r in self._running if not isinstance(r.decoding, Search)]:

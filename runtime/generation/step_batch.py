@@ -82,7 +82,8 @@ class StepBatch:
         for owner, position in self.positions.items():
             if position == self._steps_wanted[owner]:
                 self._steps_wanted[owner] *= 2
-                self._rebind_unless_fits()
+                if not self._fits():
+                    self._rebind()
         if not self._backend.static_shapes and 2 * len(self.positions) <= len(self._rows):
             self._rebind()
         assert self._binding
@@ -94,9 +95,8 @@ class StepBatch:
             backend.copy([inputs["position"]], (), [np.array(positions, np.int32)[:, None]])
         self._stored_positions = [position + 1 for position in positions]
         outputs = self._binding.run()
-        backend.copy(
-            [inputs[name] for name in self._stage.state], (), [outputs[x] for x in self._stage.state.values()]
-        )
+        state = self._stage.state
+        backend.copy([inputs[name] for name in state], (), [outputs[name] for name in state.values()])
         self._append_to_caches(outputs)
         self.positions = {owner: position + 1 for owner, position in self.positions.items()}
         return outputs
@@ -115,10 +115,8 @@ class StepBatch:
 
     def _set_tokens(self, tokens: Mapping[int, int]) -> None:
         """Fills each row's history with one token. `step` reads only the latest of it."""
-        start = 0
-        rows = list(tokens)
-        for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
-            consecutive = rows[start : (start := start + len(list(run)))]
+        for _, run in groupby(enumerate(tokens), lambda pair: pair[1] - pair[0]):
+            consecutive = [row for _, row in run]
             filled = np.empty((len(consecutive), self.beams, self.max_steps), np.int32)
             filled[:] = np.array([tokens[row] for row in consecutive])[:, None, None]
             to = slice(consecutive[0], consecutive[-1] + 1)
@@ -135,10 +133,6 @@ class StepBatch:
 
     def _fits(self) -> bool:
         return all(length <= self._lengths[name] for name, length in self._needed_lengths().items())
-
-    def _rebind_unless_fits(self) -> None:
-        if not self._fits():
-            self._rebind()
 
     def _rebind(self, spare_rows: int = 0) -> None:
         """Moves the rows that are in use to inputs of the shape that they need now."""

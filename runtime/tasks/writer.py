@@ -57,11 +57,9 @@ class TextWriter:
             scoring = score_choices(choices, self._word_ends)
             return generator.submit(source, _as_result(scoring, kind, kind.chosen, finish), steps)
         max_tokens = min(params.max_tokens or self._max_tokens, generator.max_steps)
-        # A wider search may change its first word at the last step, so it cannot stream or stop early.
-        follows_each_token = (
-            (question.on_delta or params.stop) and generator.beams == 1 and generator.can_steer
-        )
-        if params.needs_logprobs or follows_each_token:
+        # The graph knows of one end token. A wider search may change its first word at its last step.
+        watched = question.on_delta or params.stop or len(self._end_tokens) > 1
+        if params.needs_logprobs or (watched and generator.beams == 1 and generator.can_steer):
             grammar = None if params.json_schema is None else self._grammars.json(params.json_schema)
             writing = self._replies.write(params, max_tokens, grammar, question.on_delta)
             return generator.submit(source, _as_result(writing, kind, kind.written, finish), max_tokens)
