@@ -61,7 +61,7 @@ def export(
     out = Path(out or Path("bundles", name))
     check_destination(out)
 
-    from edge.export.bundling import build_engines_if_possible, export_bundle
+    from edge.export.bundle_writer import build_engines_if_possible, export_bundle
     from edge.models.quantization.calibrate import Budget
     from edge.models.sources import find_checkpoint, random_checkpoint
 

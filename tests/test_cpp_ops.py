@@ -14,8 +14,8 @@ from edge.cpp_ext import ops, reference
 from edge.cpp_ext.build import find_nvcc
 from edge.cpp_ext.library import Library, View
 from edge.cpp_ext.modules import RelationPooling, SparseAttention
-from edge.export.cutting import cut
 from edge.export.functions import to_onnx_with_functions
+from edge.export.kernel_cuts import cut
 from edge.export.rules import violations
 from edge.models.base import Stage
 from edge.runtime.backends.cpu import open_session

@@ -103,7 +103,7 @@ def test_a_file_or_an_adapter_is_not_taken_for_a_pretrained_model(tmp_path):
 
 
 def test_the_python_call_names_a_missing_extra(tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "edge.export.bundling", raising=False)
+    monkeypatch.delitem(sys.modules, "edge.export.bundle_writer", raising=False)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(EdgeError, match=r"needs onnx; .* pip install '\.\[export\]'"):
         export("vqa_relation", out=tmp_path / "out")

@@ -171,7 +171,7 @@ class _Peers:
     def _float_bundle(self) -> Path:
         if self._bundle.variant(self._variant).precision not in ("int8", "fp8"):
             return self._bundle.path
-        from edge.export.bundling import export_bundle
+        from edge.export.bundle_writer import export_bundle
 
         return export_bundle(self._checkpoint, self._folder, [self._variant]).path
 

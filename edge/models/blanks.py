@@ -42,7 +42,7 @@ class Sentence(NamedTuple):
     """`(B, T, width)`: at each word, the text up to it read forward, and the text from it read backward."""
     sentinels: Tensor
     """The same shape: what the memory knows there with no picture."""
-    present: Tensor
+    attention_mask: Tensor
     blank: Tensor
     """Both bool `(B, T)`."""
 
@@ -62,10 +62,10 @@ class Reader(nn.Module):
         self.bias, self.fifth = nn.Parameter(torch.zeros(2, 1, 1, 4 * side)), nn.Linear(side + width, width)
 
     def forward(self, tokens: Tensor) -> Sentence:
-        embedded, present = self.dropout(self.embed(tokens)), tokens > 0
+        embedded, attention_mask = self.dropout(self.embed(tokens)), tokens > 0
         gates = _both_ways(embedded, embedded) @ self.from_word + self.bias
         # Read backward, the padding comes first. With its gates at zero, it leaves the state at zero.
-        gates = torch.where(_both_ways(*[present[..., None].to(gates.dtype)] * 2) > 0, gates, 0)
+        gates = torch.where(_both_ways(*[attention_mask[..., None].to(gates.dtype)] * 2) > 0, gates, 0)
         hidden = cell = torch.zeros_like(gates[:, :, 0, : self.side])
         outputs, cells = list[Tensor](), list[Tensor]()
         for step in gates.unbind(2):
@@ -74,7 +74,7 @@ class Reader(nn.Module):
             cells.append(cell)
         words, memory = (torch.cat([*_both_ways(*torch.stack(x, 2))], 2) for x in (outputs, cells))
         sentinels = self.fifth(torch.cat([embedded.to(words.dtype), words], 2)).sigmoid() * memory.tanh()
-        return Sentence(words, sentinels, present, tokens == _BLANK_ID)
+        return Sentence(words, sentinels, attention_mask, tokens == _BLANK_ID)
 
 
 def _both_ways(forward: Tensor, backward: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class Hierarchical(Meeting):
         self.word_level, self.question_level, self.reread = (Attention(width) for _ in range(3))
 
     def forward(self, sentence: Sentence, frames: Tensor) -> tuple[Tensor, ...]:
-        words, visible = sentence.words[:, None], sentence.present[:, None, None]
+        words, visible = sentence.words[:, None], sentence.attention_mask[:, None, None]
         frames, question = frames + self.word_level(frames, words, visible), sentence.at_blank(sentence.words)
         seen, weights = self.question_level.with_weights(question, frames[:, None])
         return question + seen + self.reread(question + seen, words, visible), weights[:, 0]
@@ -126,7 +126,9 @@ class Multimodal(Hierarchical):
     def forward(self, sentence: Sentence, frames: Tensor) -> tuple[Tensor, ...]:
         by_question, weights = super().forward(sentence, frames)
         rewritten = sentence.words + self.frame_level(sentence.words, frames[:, None])
-        recalled = self.video_level(frames.mean(1, True), rewritten[:, None], sentence.present[:, None, None])
+        recalled = self.video_level(
+            frames.mean(1, True), rewritten[:, None], sentence.attention_mask[:, None, None]
+        )
         here = sentence.at_blank(sentence.words)
         by_video = sentence.at_blank(rewritten) + recalled
         return here + self.fuse(here, by_question - here, by_video - here), weights
@@ -150,7 +152,7 @@ class Adaptive(Meeting):
         updated, here = words + self.update(attended).tanh(), sentence.at_blank(words + attended)
         place = torch.arange(words.shape[1], device=words.device, dtype=torch.int32)[:, None]
         offset = place.T - sentence.at_blank(place.to(words.dtype))[:, 0]
-        sides = torch.stack([offset <= 0, (offset >= 0) & sentence.present], 1)[:, None]
+        sides = torch.stack([offset <= 0, (offset >= 0) & sentence.attention_mask], 1)[:, None]
         left, right = self.recall(here.expand(-1, 2, -1), updated[:, None], sides).split(1, 1)
         weights, share = sentence.at_blank(on_frames).softmax(2), 1 - sentence.at_blank(language)
         return here + self.sides(here, left, right), weights[:, 0], share[:, 0, 0]

@@ -78,8 +78,8 @@ class CaptionModel(PooledModel):
         return self.decoder.teacher_forced(context, tokens)
 
     def loss(self, features: Tensor, tokens: Tensor) -> Tensor:
-        present = tokens != PAD
-        return word_loss(self.decoder.logits(self.hidden(features, tokens)[present]), tokens[present])
+        is_word = tokens != PAD
+        return word_loss(self.decoder.logits(self.hidden(features, tokens)[is_word]), tokens[is_word])
 
     def tune(self, features: Tensor, tokens: Tensor) -> None:
         """Sets what must be chosen on held-out captions."""

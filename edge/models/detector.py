@@ -56,8 +56,8 @@ def _anchors(size: int, level: int) -> Tensor:
     """Whole numbers, so that a cast of the model to FP16 leaves them alone."""
     cells, stretch = math.ceil(size / (4 << level)), torch.tensor(_RATIOS).sqrt()
     halves = (torch.stack([1 / stretch, stretch], 1) * (16 << level)).round()
-    places = (size // cells * torch.cartesian_prod(*[torch.arange(cells)] * 2)).flip(1)[:, None]
-    return torch.cat([places - halves, places + halves], 2).flatten(0, 1).int()
+    positions = (size // cells * torch.cartesian_prod(*[torch.arange(cells)] * 2)).flip(1)[:, None]
+    return torch.cat([positions - halves, positions + halves], 2).flatten(0, 1).int()
 
 
 class Proposer(nn.Module):
@@ -120,8 +120,10 @@ class RegionHead(nn.Module):
         shrink = 0.5 ** torch.cat([(areas >= side**2).float() for side in (112, 224, 448)], 2).sum(2, True)
         steps = (torch.arange(2 * _BINS, device=boxes.device) + 0.5) / (2 * _BINS)
         start, span = (boxes[..., :2] * shrink / 4)[..., None], (sides * shrink / 4).clamp(min=1)[..., None]
-        places, limit = start + span * steps, height * shrink[..., None]
-        across, down = torch.where(places > limit, -4.0 * height, torch.minimum(places, limit - 1)).unbind(2)
+        positions, limit = start + span * steps, height * shrink[..., None]
+        across, down = torch.where(
+            positions > limit, -4.0 * height, torch.minimum(positions, limit - 1)
+        ).unbind(2)
         across = (2 * (across + 2 * height * (1 - shrink)) + 1) / atlas.shape[3] - 1
         grid = torch.broadcast_tensors(across[:, :, None], ((2 * down + 1) / height - 1)[..., None])
         samples = functional.grid_sample(

@@ -40,12 +40,12 @@ class Reader(nn.Module):
     def forward(self, state: Tensor, tokens: Tensor) -> Tensor:
         """Reads a fixed number of words, unrolled, since a CUDA graph cannot hold a loop."""
         parts, words = [2 * self.width, self.width], self.from_word(self.embed(tokens))
-        for word, present in zip(words.split(1, 1), (tokens > 0).split(1, 1), strict=True):
+        for word, is_word in zip(words.split(1, 1), (tokens > 0).split(1, 1), strict=True):
             word_gates, word_new = word.flatten(1).split(parts, 1)
             state_gates, state_new = self.from_state(state).split(parts, 1)
             reset, keep = (word_gates + state_gates).sigmoid().split(self.width, 1)
             new = (word_new + reset * state_new).tanh()
-            state = torch.where(present, new + keep * (state - new), state)
+            state = torch.where(is_word, new + keep * (state - new), state)
         return state
 
     def whole(self, tokens: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edge.datasets.decoding import decoded
 from edge.datasets.examples import Example, by_source
+from edge.datasets.samples import decoded
 from edge.runtime.errors import EdgeError
 from edge.runtime.media import Media
 

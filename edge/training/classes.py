@@ -11,8 +11,8 @@ import torch
 
 from edge.calibration.config import QuantConfig
 from edge.datasets.classes import read_classes
-from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
+from edge.datasets.samples import Sample, decoded
 from edge.metrics.fewshot import fit_head
 from edge.models.base import Model, Vocabulary
 from edge.models.classify_resnet import ClassifierSettings, ClassifyResnet, class_vocabulary

@@ -133,9 +133,8 @@ class TokenGenerator:
                 request = self._waiting[0]
                 if not request.future.cancelled():
                     same_pictures = not admitted or _visuals(request) == _visuals(admitted[0])
-                    if not (same_pictures or self._backend.static_shapes) or not self._has_room(
-                        [*admitted, request]
-                    ):
+                    goes_along = same_pictures or self._backend.static_shapes
+                    if not goes_along or not self._has_room([*admitted, request]):
                         break
                     admitted.append(request)
                 self._waiting.popleft()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from edge.calibration.config import Precision, QuantConfig
 from edge.calibration.observers import OBSERVERS
-from edge.datasets.decoding import Sample, decoded
 from edge.datasets.examples import Example, by_source
+from edge.datasets.samples import Sample, decoded
 from edge.models.base import Model, synthetic_inputs
 from edge.models.quantization.observation import observe_model
 from edge.models.quantization.precision_search import PrecisionSearch

@@ -13,8 +13,8 @@ from edge.calibration.search import measure_sensitivity
 from edge.calibration.smoothquant import DenseObserver, measure_dense_sensitivity
 from edge.calibration.statistics import Statistics, observe
 from edge.calibration.watch import Inputs
-from edge.datasets.decoding import Sample
 from edge.datasets.questions import STOCK_QUESTIONS
+from edge.datasets.samples import Sample
 from edge.models.base import Model
 from edge.models.reference import ReferenceBackend, reference_pipeline
 from edge.runtime.backends.contract import Tensor

@@ -9,8 +9,8 @@ from edge.calibration.accuracy_check import AccuracyCheck, Check
 from edge.calibration.config import Precision, QuantConfig
 from edge.calibration.dense import QuantizedDense
 from edge.calibration.search import BudgetError, search
-from edge.datasets.decoding import Sample
 from edge.datasets.examples import Example
+from edge.datasets.samples import Sample
 from edge.models.base import Model, Stage
 from edge.models.lowering import lower_stages
 from edge.models.reference import ReferenceBackend, reference_pipeline

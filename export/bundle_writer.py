@@ -12,9 +12,9 @@ import torch
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from edge.calibration.int8 import TARGETS
-from edge.export.cutting import cut
 from edge.export.functions import Call, to_onnx_with_functions
 from edge.export.graphs import check_parity
+from edge.export.kernel_cuts import cut
 from edge.export.probe import Examples, StageProbe, probe_file, probe_stage
 from edge.export.report import render_report
 from edge.export.rules import violations
