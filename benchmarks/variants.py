@@ -42,7 +42,7 @@ class _Blind(Meeting):
 
     def forward(self, sentence: Sentence, frames: Tensor) -> tuple[Tensor, ...]:
         here = sentence.at_blank(sentence.words)
-        return (here + self.reread(here, sentence.words[:, None], sentence.present[:, None, None]),)
+        return (here + self.reread(here, sentence.words[:, None], sentence.attention_mask[:, None, None]),)
 
 
 class TextOnly(BlankModel):

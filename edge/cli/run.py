@@ -59,7 +59,8 @@ def run(
     from edge.runtime.tasks.question import Question
 
     inputs, opened = inputs or [], Bundle(bundle)
-    options = load_options(backend, feed, kernels, batch_size, device) | {"prefix_cache": prefix_cache}
+    options = load_options(backend, feed, kernels, batch_size, device)
+    options["prefix_cache"] = prefix_cache
     if vtt and (as_json or every is None):
         raise EdgeError("--vtt goes with --every, and not with --json")
     if ray and (not output or device):
