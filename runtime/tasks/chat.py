@@ -84,7 +84,8 @@ class ChatPipeline(QuestionPipeline[Any], Captioner):
     def start_chat(self, turns: Sequence[Turn], batch: Batch, question: Question) -> Future[Answer]:
         """As `start`. The numbers in `turns` are rows of `batch`, and `question` has only options."""
         self.require_chat(turns, question)
-        for row in sorted(batch.errors):
+        if batch.errors:
+            row = min(batch.errors)
             raise InputError(f"picture {row + 1}: {batch.errors[row]}")
         if self.chats and not question.sampling.max_tokens:
             question = replace(
