@@ -52,6 +52,7 @@ BACKENDS = [
 ]
 
 
+_MAY_BE_ABSENT = ("av", "fastapi", "llguidance", "num2words", "nvtx", "pi_heif", "pydantic", "uvicorn")
 DEEP = "test_deep_resnet"
 DROPPABLE = ["layer1.0", "layer1.1", "layer2.1", "layer3.1", "layer3.2", "layer4.1"]
 
@@ -91,7 +92,7 @@ def pytest_runtest_makereport():
 
 def skip_if_a_package_is_absent(report):
     """A GPU host may be offline and lack these. What needs one is skipped, and the rest still runs."""
-    for name in ("av", "num2words", "nvtx") if report.failed else ():
+    for name in _MAY_BE_ABSENT if report.failed else ():
         if f"No module named '{name}'" in report.longreprtext and not find_spec(name):
             report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {name}")
     return report
