@@ -15,7 +15,7 @@ from edge.calibration.int8 import TARGETS
 from edge.export.functions import Call, to_onnx_with_functions
 from edge.export.graphs import check_parity
 from edge.export.kernel_cuts import cut
-from edge.export.probe import Examples, StageProbe, probe_file, probe_stage
+from edge.export.probe import Examples, StageProbe, probe_stage
 from edge.export.report import render_report
 from edge.export.rules import violations
 from edge.export.weights import WeightsFile
@@ -24,7 +24,7 @@ from edge.models.checkpoint import Checkpoint, write_vocabulary
 from edge.models.lowering import describe, lower_stage, variant_of
 from edge.runtime.backends.cpu import open_session
 from edge.runtime.backends.engines import build_engines
-from edge.runtime.backends.probe import Arrays
+from edge.runtime.backends.probe import Arrays, pack_probes
 from edge.runtime.bundle import (
     REPORT,
     TORCH,
@@ -104,7 +104,7 @@ class _VariantWriter:
         for name, stage in self._model.stages().items():
             specs[name], probes[name], outputs = self._write_stage(name, stage, outputs)
             self._release_memory()
-        self._draft.write(probe := f"{self.name}/probe.npz", probe_file(probes))
+        self._draft.write(probe := f"{self.name}/probe.npz", pack_probes(probes))
         quantized = "fp8" if TARGETS[self._target].fp8 else "int8"
         return Variant(quantized if self._config else f"fp{self._dtype.itemsize * 8}", specs, probe)
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from edge.models.base import Stage
 from edge.models.lowering import example_arrays, run_stage
-from edge.runtime.backends.probe import FEW, Arrays, Probe, pack_probes, relative_error
+from edge.runtime.backends.probe import FEW, Arrays, Probe, relative_error
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.08}
 _MAX_TOLERANCE = 0.7
@@ -64,10 +64,6 @@ def probe_stage(
     if dtype == torch.float16:
         outputs = {name: _halved(value) for name, value in outputs.items()}
     return StageProbe(inputs, outputs, choices.margins > _NEAR_TIE * tolerance, tolerance)
-
-
-def probe_file(probes: Mapping[str, StageProbe]) -> bytes:
-    return pack_probes(probes)
 
 
 class ChoiceMargins(TorchFunctionMode):

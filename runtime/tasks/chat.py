@@ -57,11 +57,7 @@ class ChatPipeline(QuestionPipeline[Any], Captioner):
         future = self._read_and_start(
             messages, Question("", listed_choices(choices), SamplingParams(**sampling))
         )
-        try:
-            while not future.done():
-                self._take_turn(future)
-        finally:
-            future.cancel()
+        self._wait([future])
         return _checked(future.result())
 
     def chat_stream(self, messages: Sequence[Mapping[str, Any]], **sampling: Any) -> Generator[str]:

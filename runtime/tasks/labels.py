@@ -27,8 +27,9 @@ class LabelPicker:
         self._labels = labels
 
     def require_supported(self, question: Question) -> None:
-        for name in {"json_schema", "logit_bias"}.intersection(question.sampling.needs_logprobs):
-            raise InputError(f"this model picks from a fixed list of answers, so it takes no {name}")
+        for name in question.sampling.needs_logprobs:
+            if name in ("json_schema", "logit_bias"):
+                raise InputError(f"this model picks from a fixed list of answers, so it takes no {name}")
         if question.choices:
             self._indices(question.choices)
 

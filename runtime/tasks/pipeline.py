@@ -79,14 +79,7 @@ class Pipeline(ABC, Generic[Kind]):
 
     def finish(self, batch: Batch, pending: Sequence[Sequence[Pending[Kind]]]) -> list[list[Kind]]:
         """The results of what `start` gave. It advances until all are written."""
-        futures = futures_among(pending)
-        try:
-            for future in futures:
-                while not future.done():
-                    self._take_turn(future)
-        finally:
-            for future in futures:
-                future.cancel()
+        self._wait(futures_among(pending))
         results = [[each.result() if isinstance(each, Future) else each for each in row] for row in pending]
         for row, note in batch.notes.items():
             results[row] = [replace(result, note=note) for result in results[row]]
@@ -144,6 +137,16 @@ class Pipeline(ABC, Generic[Kind]):
 
     def _result_kind(self, question: Question) -> type[Kind]:
         return self.result
+
+    def _wait(self, futures: Sequence[Future[Any]]) -> None:
+        """Advances until all are done. If it is interrupted, the rest of their work is dropped."""
+        try:
+            for future in futures:
+                while not future.done():
+                    self._take_turn(future)
+        finally:
+            for future in futures:
+                future.cancel()
 
     def _take_turn(self, future: Future[Kind]) -> None:
         """Whichever thread is free steps the rows of all."""

@@ -1,7 +1,7 @@
 """What is asked about an input."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edge.runtime.errors import InputError
@@ -22,17 +22,17 @@ class Question:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "choices", listed_choices(self.choices))
-        if self.choices and (
-            options := [*self.sampling.needs_logprobs, *["stop"] * bool(self.sampling.stop)]
-        ):
-            raise InputError(f"choices are scored and not written, so they cannot go with {options[0]}")
+        if self.choices:
+            options = self.sampling.needs_logprobs + (["stop"] if self.sampling.stop else [])
+            if options:
+                raise InputError(f"choices are scored and not written, so they cannot go with {options[0]}")
 
 
 def as_question(question: Any, choices: Sequence[str] = ()) -> Question:
     """`choices` are for a question that has none of its own."""
     if not isinstance(question, Question):
         return Question(question, choices)
-    return Question(question.text, question.choices or choices, question.sampling, question.on_delta)
+    return replace(question, choices=question.choices or choices)
 
 
 def listed_choices(choices: Iterable[str] | None) -> Sequence[str]:
